@@ -17,7 +17,7 @@ T = TypeVar("T")
 _COMMANDS, CALLS, _LISTED = 10, 400, 3
 
 
-def typical(count: int, call: Callable[[], T]) -> tuple[float, T]:
+def typical[T](count: int, call: Callable[[], T]) -> tuple[float, T]:
     """The median time in ms, after one call to warm up, and the last result."""
     call()
     times, results = zip(*(timed(call) for _ in range(count)), strict=True)

@@ -1,7 +1,5 @@
 """What a benchmark is made of: cases, which measure, and rows, which judge."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple

@@ -37,7 +37,7 @@ def program(name: str) -> str:
     raise Missing(name)
 
 
-def until(condition: Callable[[], T | None], what: str, pause: float = 0.002) -> T:
+def until[T](condition: Callable[[], T | None], what: str, pause: float = 0.002) -> T:
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -46,7 +46,7 @@ def until(condition: Callable[[], T | None], what: str, pause: float = 0.002) ->
     return value
 
 
-def timed(work: Callable[[], T]) -> tuple[float, T]:
+def timed[T](work: Callable[[], T]) -> tuple[float, T]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
@@ -106,7 +106,7 @@ class Rig:
             "MONITORD_BACKEND": backend,
         }
 
-    def __enter__(self) -> "Rig":
+    def __enter__(self) -> Rig:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -116,7 +116,7 @@ class Rig:
         shutil.rmtree(self.root)
         expect("bugs that the daemon recorded", bugs, [])
 
-    def spawn(self, *argv: str | Path, **options: Any) -> "subprocess.Popen[bytes]":
+    def spawn(self, *argv: str | Path, **options: Any) -> subprocess.Popen[bytes]:
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "env": self.env, **options}
         return self.cleanup.enter_context(subprocess.Popen(argv, cwd=self.root, **options))
 

@@ -98,7 +98,7 @@ def named_zone(tz: str | None) -> tzinfo:
             # A rule such as CET-1CEST. zoneinfo reads those only from the end of a zone file (RFC 8536).
             empty = b"TZif2" + bytes(15) + struct.pack(">6l", 0, 0, 0, 0, 1, 1) + bytes(7)
             return ZoneInfo.from_file(io.BytesIO(empty * 2 + f"\n{name}\n".encode()))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return UTC
 
 

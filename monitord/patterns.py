@@ -45,7 +45,7 @@ def _expanded_size(source: str) -> int:
     return sum(sizes)
 
 
-def compile_pattern(source: str, flag: str) -> "regex.Pattern[str]":
+def compile_pattern(source: str, flag: str) -> regex.Pattern[str]:
     shown = f"{flag} {source[:80]!r}"
     if len(source) > MAX_PATTERN:
         raise Invalid(f"{shown} is longer than the limit of {MAX_PATTERN:,} characters.")
@@ -81,6 +81,6 @@ def doubts(source: str, flag: str) -> list[str]:
     ]
 
 
-def for_blocks(source: str) -> "regex.Pattern[str] | None":
+def for_blocks(source: str) -> regex.Pattern[str] | None:
     """The pattern for searching many lines at once: it matches in every line that the original matches."""
     return None if _LINE_ONLY.search(source) else regex.compile(source, regex.MULTILINE, cache_pattern=False)

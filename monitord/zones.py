@@ -15,7 +15,7 @@ def find_zone(name: str) -> ZoneInfo:
     """The IANA zone of that name, in any letter case."""
     try:
         return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except ZoneInfoNotFoundError, ValueError, OSError:
         names = _zone_names()
     wanted = name.strip().lower().replace(" ", "_")[:100]
     if wanted in names:

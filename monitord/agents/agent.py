@@ -1,7 +1,5 @@
 """The interface that each agent's file fills in."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from abc import ABC, abstractmethod

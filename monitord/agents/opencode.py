@@ -83,7 +83,7 @@ def _settings(record: Json) -> list[Json]:
 class Opencode(Agent):
     name = "opencode"
     title = "opencode"
-    tested_version = "1.19.5"
+    tested_version = "1.19.6"
     id_variable = "OPENCODE_SESSION_ID"
     rules_go = 'the rule to "permission" in opencode.json'
     bounds = rb'"type":"(?:begin|idle)"'

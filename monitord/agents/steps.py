@@ -37,7 +37,7 @@ def steps_of(line: str | bytes, read: Reader) -> list[Json]:
     """The steps in one line. Agents print other things too, and a newer one may change a record's shape."""
     try:
         found = read(_parse(line))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except ValueError, LookupError, TypeError, AttributeError, RecursionError:
         return []
     return [step for step in found if isinstance(step.get("text", ""), str)]
 

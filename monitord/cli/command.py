@@ -1,7 +1,5 @@
 """How a command is declared, parsed and carried out."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

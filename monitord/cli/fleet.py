@@ -1,11 +1,9 @@
 """`monitord fleet …`"""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from monitord.cli.command import Command, Context, arg, flag, print_json
 from monitord.cli.render import fields, table, when
@@ -16,7 +14,6 @@ from monitord.text import harmless, plural
 if TYPE_CHECKING:
     from monitord.fleet.database import Database
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 _MOST_SLOTS, _MOST_POOLS = 1000, 32
@@ -35,7 +32,7 @@ def _with_extra(run: Callable[[Context], int | None]) -> Callable[[Context], int
     return checked
 
 
-def _ask(context: Context, query: Callable[[Database], Awaitable[T]], *, needs_schema: bool = True) -> T:
+def _ask[T](context: Context, query: Callable[[Database], Awaitable[T]], *, needs_schema: bool = True) -> T:
     import anyio
 
     from monitord.fleet.database import connect

@@ -1,7 +1,5 @@
 """`monitord sessions goal …`"""
 
-from __future__ import annotations
-
 from monitord.cli.command import SESSION, Command, arg
 from monitord.cli.render import fields, table, when
 from monitord.text import one_line

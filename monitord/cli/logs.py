@@ -39,7 +39,7 @@ class _Cursor:
             with open(self._path, encoding="utf-8-sig") as file:
                 saved = json.loads(file.read(4096))
             session, position, checksum = saved["sessionId"], int(saved["position"]), saved["checksum"]
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise Invalid(
                 f"{self._path} is not a cursor file.", "Name a new file, or one that `logs` wrote."
             ) from None

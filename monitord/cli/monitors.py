@@ -1,7 +1,5 @@
 """`monitord sessions monitor …`"""
 
-from __future__ import annotations
-
 from monitord.cli.command import SESSION, Command, arg, flag
 from monitord.cli.render import fields, table, when
 

@@ -16,7 +16,7 @@ _STATUS = {"pass": 0, "fail": 1, "pending": 8}
 _COLOURS = {"pass": "green", "fail": "red", "pending": "yellow", "skipping": "dim"}
 
 
-def _as_json(update: "Update") -> dict[str, object]:
+def _as_json(update: Update) -> dict[str, object]:
     poll = update.poll
     return {
         "result": update.report.result,
@@ -28,7 +28,7 @@ def _as_json(update: "Update") -> dict[str, object]:
     }
 
 
-def _print(update: "Update") -> None:
+def _print(update: Update) -> None:
     # Failures come last, because a follow-up and a goal's reason keep the end of long output.
     for check in sorted(update.changed, key=lambda check: check.state == "fail"):
         about = "  ".join(one_line(text, 300) for text in (check.name, check.url, check.description) if text)

@@ -1,7 +1,5 @@
 """`monitord sessions queue …`"""
 
-from __future__ import annotations
-
 from monitord.cli.command import SESSION, Command, arg
 from monitord.cli.render import table, when
 

@@ -2,7 +2,7 @@
 
 import _socket as socket
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -14,15 +14,13 @@ from monitord.client.results import Json
 from monitord.storage.async_files import read_log
 from monitord.storage.reader import parse
 
-T = TypeVar("T")
-
 
 class _AsyncConnection(Connection):
     async def _ready(self, sock: socket.socket, *, to_write: bool) -> None:
         with anyio.fail_after(sock.gettimeout()):
             await (anyio.wait_writable if to_write else anyio.wait_readable)(sock)
 
-    async def _blocking(self, function: Callable[[], T]) -> T:
+    async def _blocking[T](self, function: Callable[[], T]) -> T:
         """With a limiter of its own, so as not to use up the threads of the program or an embedded daemon."""
         return await anyio.to_thread.run_sync(
             function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
@@ -34,7 +32,7 @@ class AsyncClient(BaseClient, Awaiting):
 
     _kind = _AsyncConnection
 
-    async def __aenter__(self) -> "AsyncClient":
+    async def __aenter__(self) -> AsyncClient:
         return self
 
     async def __aexit__(self, *_: object) -> None:

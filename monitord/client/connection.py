@@ -1,7 +1,5 @@
 """One connection to the daemon, which it starts or replaces when it must."""
 
-from __future__ import annotations
-
 import _socket as socket  # The `socket` module adds nothing that is needed here, and takes 2 ms to import.
 import json
 import os
@@ -17,9 +15,8 @@ from monitord.version import VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, TypeVar
+    from typing import Any
 
-    T = TypeVar("T")
 
 _ATTEMPTS = 20
 _SILENCE = 20.0  # After this long with no reply, the daemon is asked on another connection whether it lives.
@@ -110,7 +107,7 @@ class Connection:
     async def _ready(self, sock: socket.socket, *, to_write: bool) -> None:
         """Here the socket itself blocks, and raises TimeoutError."""
 
-    async def _blocking(self, function: Callable[[], T]) -> T:
+    async def _blocking[T](self, function: Callable[[], T]) -> T:
         return function()
 
     def call(self, method: str, params: Mapping[str, Any]) -> Any:

@@ -5,18 +5,14 @@ Each declaration is only a signature. Its arguments go to the daemon, which has 
 
 # mypy: disable-error-code="empty-body"
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Coroutine, Sequence
 from datetime import datetime, timedelta
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Literal, TypedDict, Unpack, overload
 
 from monitord.client.results import Delivery, Goal, Json, Message, Monitor, Notice, Session, Status
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Duration = str | timedelta
 Time = str | datetime
 Path = str | os.PathLike[str]
@@ -70,7 +66,7 @@ class Awaiting:
     """Marks the client whose methods are coroutines."""
 
 
-class Method(Generic[P, T]):
+class Method[**P, T]:
     def __init__(self, name: str, signature: Callable[Concatenate[Any, P], T]) -> None:
         positional = signature.__code__.co_varnames[1 : signature.__code__.co_argcount]
 
@@ -89,7 +85,7 @@ class Method(Generic[P, T]):
         return self._call if client is None else self._call.__get__(client)
 
 
-def method(name: str) -> Callable[[Callable[Concatenate[Any, P], T]], Method[P, T]]:
+def method[**P, T](name: str) -> Callable[[Callable[Concatenate[Any, P], T]], Method[P, T]]:
     return lambda signature: Method(name, signature)
 
 

@@ -12,7 +12,7 @@ from monitord.storage.reader import parse
 class Client(BaseClient, Blocking):
     """Calls the daemon, and starts it if need be. Threads may share one."""
 
-    def __enter__(self) -> "Client":
+    def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,7 +1,5 @@
 """What both ends of the socket agree on."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Mapping

@@ -71,7 +71,7 @@ class Server:
             await anyio.wait_readable(self._listener)
             try:
                 self.core.tasks.start_soon(_Connection(self, self._listener.accept()[0]).serve)
-            except (BlockingIOError, ConnectionError):
+            except BlockingIOError, ConnectionError:
                 pass
             except OSError as error:  # Out of descriptors. The client waits in the backlog.
                 self.core.report(error)

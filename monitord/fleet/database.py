@@ -151,7 +151,7 @@ def opened(args: Any) -> tuple[Any, Any]:
     """A job's sender and its body, unchecked. Both are None if it is none of ours."""
     try:
         return args.get("sender"), msgspec.json.decode(b64decode(args["body"]))
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError, msgspec.DecodeError):
+    except AttributeError, KeyError, TypeError, ValueError, RecursionError, msgspec.DecodeError:
         return None, None
 
 
@@ -226,7 +226,7 @@ def check_address(dsn: str) -> dict[str, Any]:
     try:
         if "\0" not in dsn:
             return {**_DEFAULTS, **conninfo_to_dict(dsn), "client_encoding": "utf8"}
-    except (psycopg.Error, UnicodeError):
+    except psycopg.Error, UnicodeError:
         pass
     raise Invalid(
         "The address of the fleet's database is malformed.",

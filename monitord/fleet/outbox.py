@@ -5,8 +5,6 @@ they fold and can be removed, until the worker has a database to put them in. On
 outbox, where they stay until the worker says that the database has them.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from itertools import islice

@@ -124,7 +124,7 @@ class Worker:
                 pass
             except (NameTaken, NoSuchMethod, Invalid) as error:
                 return error
-            except (NotRunning, Outdated):
+            except NotRunning, Outdated:
                 await self._revive_daemon()
             except MonitordError as error:
                 self._wait_out(error)

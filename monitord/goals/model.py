@@ -57,7 +57,7 @@ class Goal(msgspec.Struct, kw_only=True):
     turn_error: str | None = None  # What went wrong in the goal's last turn.
 
     @classmethod
-    def find(cls, ledger: Ledger, session_id: str) -> "Goal | None":
+    def find(cls, ledger: Ledger, session_id: str) -> Goal | None:
         stored = ledger.value("SELECT goal FROM goals WHERE session_id = ?", session_id)
         return msgspec.json.decode(stored, type=cls) if stored else None
 

@@ -24,7 +24,7 @@ class Pace(msgspec.Struct, frozen=True):
     spacing: float = 0.0
     last_match: float = 0.0
 
-    def next(self, now: float, cooldown: float | None) -> "Pace":
+    def next(self, now: float, cooldown: float | None) -> Pace:
         """The pace after a new follow-up, which is due at the result's `last_due`."""
         if cooldown is not None:
             spacing = cooldown if self.last_due else 0.0
@@ -69,7 +69,7 @@ class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True):
     stdout: str = ""
     stderr: str = ""
 
-    def with_matches(self, lines: list[bytes]) -> "FollowUp":
+    def with_matches(self, lines: list[bytes]) -> FollowUp:
         first, rest = self.first, lines
         if len(first) == self.count:
             first = tuple(_fitting(itertools.chain(first, map(quotable, lines)), _MATCH_BYTES))
@@ -77,7 +77,7 @@ class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True):
         last = _fitting(itertools.chain(map(quotable, reversed(rest)), reversed(self.last)), _MATCH_BYTES)
         return replace(self, count=self.count + len(lines), first=first, last=tuple(reversed(last)))
 
-    def with_end(self, summary: str, stdout: str, stderr: str) -> "FollowUp":
+    def with_end(self, summary: str, stdout: str, stderr: str) -> FollowUp:
         return replace(
             self, ends=self.ends + 1, end=summary, stdout=_last_lines(stdout), stderr=_last_lines(stderr)
         )

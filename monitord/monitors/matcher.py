@@ -35,7 +35,7 @@ def _stripped(data: bytes) -> bytes:
 class _Text:
     """A block, in each form that some search has needed. It has no escapes, unless they hide no word."""
 
-    def __init__(self, data: bytes, wanted: Sequence["Pattern"]) -> None:
+    def __init__(self, data: bytes, wanted: Sequence[Pattern]) -> None:
         # Looking for escapes in a pattern's words costs half as much as removing them all, or less.
         self.has_escapes = b"\x1b" in data and len(wanted) <= 2 and all(it.sees_past(data) for it in wanted)
         self.data = data if self.has_escapes else _stripped(data)
@@ -113,7 +113,7 @@ class Pattern:
             try:
                 if self._line.search(line, timeout=LINE_TIMEOUT, concurrent=True):
                     numbers.add(number)
-            except (TimeoutError, MemoryError):
+            except TimeoutError, MemoryError:
                 return numbers, True
             if time.thread_time() > until:
                 return numbers, True

@@ -87,7 +87,7 @@ class Monitor(msgspec.Struct):
     record: Record
 
     @classmethod
-    def from_row(cls, row: sqlite3.Row) -> "Monitor":
+    def from_row(cls, row: sqlite3.Row) -> Monitor:
         spec, record = (
             msgspec.json.decode(row["spec"], type=Spec),
             msgspec.json.decode(row["record"], type=Record),
@@ -95,7 +95,7 @@ class Monitor(msgspec.Struct):
         return cls(row["id"], row["session_id"], row["target_id"], row["state"], spec, record)
 
     @classmethod
-    def find(cls, ledger: Ledger, monitor_id: str) -> "Monitor | None":
+    def find(cls, ledger: Ledger, monitor_id: str) -> Monitor | None:
         row = ledger.one("SELECT * FROM monitors WHERE id = ?", monitor_id)
         return cls.from_row(row) if row else None
 

@@ -140,7 +140,7 @@ def _gh(*args: str) -> subprocess.CompletedProcess[str]:
         return _run("gh", *args)
     except subprocess.TimeoutExpired:
         raise Unanswered(f"gh gave no answer in {CALL_TIMEOUT} s") from None
-    except (FileNotFoundError, PermissionError):
+    except FileNotFoundError, PermissionError:
         raise NoAccess(
             "gh, the GitHub CLI, is not on PATH.",
             "Install it (https://cli.github.com), then run `gh auth login`.",
@@ -179,7 +179,7 @@ def _unseen_push(branch: str, head: str) -> str | None:
             ).stdout
             for ref in refs
         ]
-    except (OSError, subprocess.TimeoutExpired):  # With --repo, gh needs neither git nor a clone.
+    except OSError, subprocess.TimeoutExpired:  # With --repo, gh needs neither git nor a clone.
         return None
     pushes = re.findall(r"^(\w+) .*@\{(\d+)\} update by push$", "".join(entries), re.MULTILINE)
     recent: list[str] = [commit for commit, when in pushes if abs(time.time() - int(when)) < PUSH_LAG]

@@ -64,7 +64,7 @@ class Child:
             undo.pop_all()
 
     @classmethod
-    def start(cls, folder: str, command: Command, spawner: Spawner) -> "Child":
+    def start(cls, folder: str, command: Command, spawner: Spawner) -> Child:
         with ExitStack() as undo:
             undo.callback(_delete, folder)
             launch.prepare(folder, command)
@@ -76,7 +76,7 @@ class Child:
         return child
 
     @classmethod
-    def attach(cls, folder: str) -> "Child | None":
+    def attach(cls, folder: str) -> Child | None:
         """Pick up the command in `folder`. None means that it surely never ran."""
         if os.path.exists(f"{folder}/status"):
             with ExitStack() as undo:

@@ -47,7 +47,7 @@ class Command(NamedTuple):
     line_buffered: bool = False
 
     @classmethod
-    def of(cls, argv: list[str], cwd: str, env: Mapping[str, str], stdin: bytes = b"") -> "Command":
+    def of(cls, argv: list[str], cwd: str, env: Mapping[str, str], stdin: bytes = b"") -> Command:
         return cls("exec " + shlex.join(argv), cwd, env, stdin)
 
 

@@ -1,7 +1,5 @@
 """The socket methods for schedules."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import TYPE_CHECKING, Annotated
 

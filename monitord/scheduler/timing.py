@@ -58,7 +58,7 @@ class Slots:
     last: float
     count: int
 
-    def joined(self, later: "Slots") -> "Slots":
+    def joined(self, later: Slots) -> Slots:
         return Slots(self.first, later.last, self.count + later.count)
 
 

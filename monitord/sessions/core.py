@@ -5,7 +5,7 @@ import sqlite3
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -29,10 +29,6 @@ from monitord.storage.ledger import STORAGE_ERRORS, Ledger
 from monitord.storage.logs import Logs
 from monitord.storage.views import Views
 from monitord.timer import Timer
-
-T = TypeVar("T")
-P = TypeVar("P", bound=Part)
-Args = TypeVarTuple("Args")
 
 
 def describe_storage_error(error: BaseException) -> str:
@@ -95,7 +91,7 @@ class Core:
         self.jobs.close()
         self.ledger.close()
 
-    def part(self, kind: type[P]) -> P:
+    def part[P: Part](self, kind: type[P]) -> P:
         return next(part for part in self.parts if isinstance(part, kind))
 
     def changed(self, session_id: str) -> None:
@@ -118,7 +114,7 @@ class Core:
             self._watchers[session_id] = anyio.Event()
         await self._watchers[session_id].wait()
 
-    def spawn(self, function: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+    def spawn[*Args](self, function: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
         """Run a task until it returns. If it raises it is run again, so it must pick up from the ledger."""
         self.tasks.start_soon(self._supervise, function, args, name=getattr(function, "__qualname__", None))
 
@@ -132,7 +128,7 @@ class Core:
                 pause = min(pause * 2, 2 if self.report(error) else 60)
             await anyio.sleep(pause)
 
-    async def persist(self, function: Callable[[*Args], T], *args: *Args) -> T:
+    async def persist[*Args, T](self, function: Callable[[*Args], T], *args: *Args) -> T:
         """Call something that writes, and if the disk is full, wait and call it again until it is not."""
         while True:
             try:

@@ -1,7 +1,5 @@
 """Callers' environments. The whole of one is only ever in memory; the ledger has its harmless part."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING

@@ -3,8 +3,6 @@
 A job outlives the daemon: its plan and its progress are in the ledger, and its command is under a wrapper.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The jobs that a daemon knows, and the short way to run one for its result."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import suppress

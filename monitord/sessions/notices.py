@@ -1,7 +1,5 @@
 """Notices: what a person should hear about, and getting it to them."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import sys

@@ -4,15 +4,13 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import anyio
 import msgspec
 
 from monitord.errors import Invalid, NoSuchMethod
 from monitord.validation import explain
-
-Handler = TypeVar("Handler", bound=Callable[..., object])
 
 
 class Params(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rename="camel"):
@@ -62,7 +60,9 @@ class Operation(NamedTuple):
             raise Invalid(f"{self.name}: {cause}", fix) from None
 
 
-def _mark(table: str, name: str, **traits: bool) -> Callable[[Handler], Handler]:
+def _mark[Handler: Callable[..., object]](
+    table: str, name: str, **traits: bool
+) -> Callable[[Handler], Handler]:
     def mark(handler: Handler) -> Handler:
         handler.__dict__.setdefault(table, []).append((name, traits))
         return handler
@@ -70,7 +70,9 @@ def _mark(table: str, name: str, **traits: bool) -> Callable[[Handler], Handler]
     return mark
 
 
-def operation(name: str, *, waits: bool = False) -> Callable[[Handler], Handler]:
+def operation[Handler: Callable[..., object]](
+    name: str, *, waits: bool = False
+) -> Callable[[Handler], Handler]:
     """Declare a method `(self, params: SomeParams, caller: Caller)` as a socket method.
 
     One that `waits` is cancelled when its client goes away, and is sent again after a restart.
@@ -79,7 +81,9 @@ def operation(name: str, *, waits: bool = False) -> Callable[[Handler], Handler]
     return _mark("methods", name, waits=waits)
 
 
-def tool(name: str, *, runs_commands: bool = False, read_only: bool = False) -> Callable[[Handler], Handler]:
+def tool[Handler: Callable[..., object]](
+    name: str, *, runs_commands: bool = False, read_only: bool = False
+) -> Callable[[Handler], Handler]:
     """Declare a method `(self, params: SomeToolParams, caller: Caller)` as an MCP tool.
 
     Its docstring is what the model reads. One that `runs_commands` must never be pre-allowed.

@@ -5,11 +5,9 @@ starts again from the mark, and the log's tally says which of those lines are lo
 about a line commits together with the mark after that line.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.lowlevel
@@ -25,7 +23,6 @@ from monitord.storage.records import Records, encode_lines, output_head
 if TYPE_CHECKING:
     from monitord.sessions.job import Job
 
-T = TypeVar("T")
 
 _FLOOD = 4096  # A block of this many bytes waits its turn behind the other large ones.
 _WRITE_BEHIND = 64 << 10
@@ -192,7 +189,7 @@ class Output:
         elif self._act and anyio.current_time() - self._saved_at > _GATHER_FOR:
             await self._save()
 
-    async def gather(
+    async def gather[T](
         self, block: Block, items: list[T], act: Callable[[Progress, list[T]], Progress]
     ) -> None:
         """Like `take`. While output floods in, `act` is called once with the items of several blocks."""

@@ -1,7 +1,5 @@
 """What monitors, goals, agents and the optional modules implement to take part in a daemon."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 

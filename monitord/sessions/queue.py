@@ -1,7 +1,5 @@
 """Each session's queue of messages."""
 
-from __future__ import annotations
-
 import math
 import sqlite3
 from typing import TYPE_CHECKING, Any

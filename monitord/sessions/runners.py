@@ -1,7 +1,5 @@
 """What a runner is, and the two that need no agent: a shell command and a Python callable."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Awaitable, Callable, Mapping

@@ -173,6 +173,6 @@ class SessionApi:
             )
             session_id = sessions.check_open(session).id if session else None
             self.core.logs.emit(session_id, "trace", kind=params.kind, payload=params.payload)
-        except (TypeError, RecursionError):
+        except TypeError, RecursionError:
             raise Invalid("--payload is nested too deeply.") from None
         return {"sessionId": session_id, "kind": params.kind, "payload": params.payload}

@@ -1,7 +1,5 @@
 """Sessions: making them, finding the one that a caller means, and closing them."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any

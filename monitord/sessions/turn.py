@@ -1,7 +1,5 @@
 """One turn, as its runner sees it."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections.abc import Callable
 from typing import TYPE_CHECKING

@@ -9,8 +9,6 @@ The rules:
   again, marked as resumed.
 """
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio

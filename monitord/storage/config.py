@@ -5,14 +5,12 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
 from monitord.errors import Invalid
 from monitord.validation import explain
-
-T = TypeVar("T")
 
 _LARGEST_FILE = 1 << 20
 _SIZE_UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "t": 1000**4}
@@ -64,7 +62,7 @@ class Config(Section, frozen=True):
     fleet: dict[str, Any] = {}
 
 
-def convert(value: object, kind: type[T], path: str, table: str = "") -> T:
+def convert[T](value: object, kind: type[T], path: str, table: str = "") -> T:
     """Type a value from the TOML file `path`, where it stands in `table`."""
     try:
         return msgspec.convert(value, kind)
@@ -73,7 +71,7 @@ def convert(value: object, kind: type[T], path: str, table: str = "") -> T:
         raise Invalid(f"{path}: {cause}", fix) from None
 
 
-def read_toml(path: str, kind: type[T]) -> T:
+def read_toml[T](path: str, kind: type[T]) -> T:
     import tomllib
 
     try:
@@ -123,5 +121,5 @@ class ConfigFile:
             self._seen = signature
         return self.last
 
-    def section(self, name: str, kind: type[T]) -> T:
+    def section[T](self, name: str, kind: type[T]) -> T:
         return convert(getattr(self.current, name), kind, self.path, name)

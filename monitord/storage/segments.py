@@ -66,7 +66,7 @@ class Snapshot:
         self.start, self.base, self.end = self._segments[0].start, base, current.end
         self.inode = os.fstat(fd).st_ino  # Of the open segment, which starts at `base`.
 
-    def __enter__(self) -> "Snapshot":
+    def __enter__(self) -> Snapshot:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -30,7 +30,7 @@ _MOST_HIGHLIGHTS = 50
 
 
 @lru_cache(maxsize=256)
-def _compiled(source: str) -> "regex.Pattern[str]":
+def _compiled(source: str) -> regex.Pattern[str]:
     return patterns.compile_pattern(source, "the pattern")
 
 

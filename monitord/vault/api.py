@@ -1,7 +1,5 @@
 """The vault's socket methods. A worker's JSON is passed on as it is, never parsed on the loop."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

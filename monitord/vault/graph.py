@@ -31,7 +31,7 @@ class Graph:
     parse: Parse
 
     @classmethod
-    def of_names(cls, paths: list[str]) -> "Graph":
+    def of_names(cls, paths: list[str]) -> Graph:
         """Enough to resolve links, with no file read."""
         return cls({}, paths, {}, lambda path, data: Note())
 
@@ -43,7 +43,7 @@ class Graph:
     def hashes(self) -> dict[str, str]:
         return {path: digest(data) for path, data in self.texts.items() if is_note(path)}
 
-    def changed(self, edits: Mapping[str, bytes | None]) -> "Graph":
+    def changed(self, edits: Mapping[str, bytes | None]) -> Graph:
         """The vault as it would be with these notes written, or removed where None."""
         if not edits:
             return self

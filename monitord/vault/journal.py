@@ -149,7 +149,7 @@ def _swap(vault: Folder, step: Step) -> None:
         raise Edited(step.path)
     try:
         _trade(vault, step, leaving=step.before, coming=step.after)
-    except (FileExistsError, FileNotFoundError):
+    except FileExistsError, FileNotFoundError:
         raise Edited(step.path) from None
     if hash_at(vault, step.spare) not in (step.before, None):  # Saved between the check and the swap.
         raise Edited(step.path)

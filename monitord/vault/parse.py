@@ -84,7 +84,7 @@ def parse_canvas(data: bytes) -> Note:
     """The links of an Obsidian canvas. They are never rewritten, only kept from breaking."""
     try:
         nodes = msgspec.json.decode(data, type=_Canvas).nodes
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
         return Note()
     links = [Link(node.file, node.subpath.lstrip("#"), "canvas", 1) for node in nodes if node.file]
     for node in nodes:

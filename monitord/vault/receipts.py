@@ -2,14 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
 from monitord.errors import NotFound, Refused
 from monitord.paths import make_folder, private
-
-T = TypeVar("T")
 
 State = Literal["running", "applied", "unchanged", "skipped", "previewed", "rejected", "failed", "undone"]
 
@@ -102,7 +100,7 @@ class Store:
         return seen.notes if seen and seen.vault == vault else None
 
 
-def load(path: Path, kind: type[T]) -> T:
+def load[T](path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

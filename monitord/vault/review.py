@@ -82,14 +82,14 @@ class _Draft:
         self._homes: dict[str, Home] = {}
         self.moves = Moves([*filter(self._is_borne_out, named.pairs), *self._moved_lines()])
 
-    def without(self, held: set[str]) -> "_Draft":
+    def without(self, held: set[str]) -> _Draft:
         if not held:
             return self
         edits = {path: data for path, data in self.edits.items() if path not in held}
         named = Moves(pair for pair in self.named.pairs if pair[1] not in held)
         return _Draft(self.before, edits, named, self._wordings)
 
-    def depending_on(self, held: set[str], rest: "_Draft") -> set[str]:
+    def depending_on(self, held: set[str], rest: _Draft) -> set[str]:
         """The edits that make no sense, or lose text, without the held ones."""
         if not held:
             return set()
@@ -109,7 +109,7 @@ class _Draft:
                 found.add(path)
         return found
 
-    def _needs(self, held: set[str], link: Link, path: str, rest: "_Draft") -> bool:
+    def _needs(self, held: set[str], link: Link, path: str, rest: _Draft) -> bool:
         return self.after.opens(link, path) in held and not rest.after.opens(link, path)
 
     def problems(self) -> list[str]:

@@ -4,7 +4,7 @@
 set -eu
 root=$(cd "$(dirname "$0")/../.." && pwd)
 prefix=${MONITORD_TEST_TOOLS:-$root/.tools}/agents
-pins="@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4 opencode-ai@1.19.5"
+pins="@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4 opencode-ai@1.19.6"
 
 missing=
 for need in tmux:tmux bwrap:bubblewrap socat:socat ip:iproute2 unshare:util-linux git:git npm:npm; do

@@ -25,7 +25,7 @@ def _new_group():
     own = [line[3:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::")]
     try:
         return Path(tempfile.mkdtemp(prefix="monitord-test-", dir=mounts[0] + own[0]))
-    except (IndexError, OSError):
+    except IndexError, OSError:
         pytest.skip("no control group can be made here")
 
 

@@ -23,7 +23,7 @@ class Request:
     facts: dict = field(default_factory=dict)
     fate: str = "unknown"  # Or `acknowledged`, or `refused`.
     reply: dict | None = None
-    removal: "Request | None" = None
+    removal: Request | None = None
 
 
 class Work:
