@@ -19,6 +19,7 @@ from monitord.daemon.server import Server
 from monitord.errors import Invalid, Refused
 from monitord.paths import Paths, private
 from monitord.sessions.core import Core
+from monitord.sessions.prune import PruneApi
 from monitord.sessions.queue_api import QueueApi
 from monitord.sessions.runners import CallableRunner, TurnFunction
 from monitord.sessions.session_api import SessionApi
@@ -66,6 +67,7 @@ async def running(
             control,
             SessionApi(core),
             QueueApi(core),
+            PruneApi(core),
             Overview(core),
             *(api for part in core.parts for api in part.apis()),
         ]

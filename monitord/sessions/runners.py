@@ -9,6 +9,7 @@ import anyio
 from msgspec.structs import replace
 
 from monitord.process.launch import Command
+from monitord.process.sandbox import Sandbox
 from monitord.sessions.caller import Caller
 from monitord.sessions.model import Json, Outcome, Session
 from monitord.sessions.turn import MAX_REPLY, Turn, cut_short
@@ -43,6 +44,10 @@ class Runner:
     def warnings(self, session: Session) -> list[str]:
         """Why a later turn might not start, each with its fix."""
         return []
+
+    def sandbox(self, session: Session) -> Sandbox | None:
+        """What the session's own shell commands may do, or None if nothing confines them."""
+        return None
 
     def login_variables(self, env: Mapping[str, str]) -> list[str]:
         """The names in `env` that turns depend on for their login."""

@@ -40,10 +40,6 @@ class Await(ForSession, frozen=True):
     timeout: str | None = None
 
 
-class Prune(Params, frozen=True):
-    older_than: str = "0s"
-
-
 class ListNotices(Params, frozen=True):
     session: str | None = None
     after: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0  # A notice's `seq`.
@@ -132,18 +128,6 @@ class SessionApi:
                 await core.next_change(session.id)
                 session = core.sessions.get(session.id)
         return self._shown(session.id)
-
-    @operation("sessions.prune")
-    async def prune(self, params: Prune, caller: Caller) -> list[str]:
-        """Delete the sessions that have been closed for long enough, with their logs."""
-        core = self.core
-        before = core.clock.now() - parse_duration(params.older_than, "--older-than")
-        pruned = [row[0] for row in core.ledger.all("SELECT id FROM sessions WHERE closed_at <= ?", before)]
-        for session_id in pruned:
-            if (session := core.sessions.find(session_id)) and session.closed_at:
-                core.sessions.delete(session_id)
-            await anyio.sleep(0)
-        return pruned
 
     @operation("notices", waits=True)
     async def notices(self, params: ListNotices, caller: Caller) -> list[Json]:
