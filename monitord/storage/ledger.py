@@ -12,11 +12,20 @@ from typing import Any
 
 from monitord.errors import Refused
 from monitord.paths import private
+from monitord.storage.fsync import full_fsync
 
 FORMAT = 1  # Of the `schemas` table, which holds the version of each component's tables.
 
 # What a full disk, a failing one or a lack of descriptors raises. These pass, so work is tried again.
 STORAGE_ERRORS = (OSError, sqlite3.OperationalError)
+
+_PRAGMAS = (
+    "fullfsync=ON",  # As in `full_fsync`. It covers checkpoints too, and does nothing but on macOS.
+    "journal_mode=WAL",
+    "synchronous=FULL",
+    "foreign_keys=ON",
+    "temp_store=MEMORY",
+)
 
 
 def _statements(script: str) -> Iterator[str]:
@@ -45,7 +54,7 @@ class Ledger:
         self._db.row_factory = sqlite3.Row
         try:
             self._check_version("ledger", self.value("PRAGMA user_version"), FORMAT)
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "temp_store=MEMORY"):
+            for pragma in _PRAGMAS:
                 self._db.execute(f"PRAGMA {pragma}")
             if not self.value("PRAGMA user_version"):
                 with self.transaction():
@@ -119,7 +128,7 @@ class Ledger:
         """Make every commit so far survive a power cut. That is all that `synchronous=FULL` adds in WAL mode."""
         if self.owes_sync:
             with open(f"{self.path}-wal", "rb", buffering=0) as wal:  # SQLite holds no lock on this file.
-                getattr(os, "fdatasync", os.fsync)(wal.fileno())
+                full_fsync(wal.fileno(), data_only=True)
             self.owes_sync = False
 
     @property
