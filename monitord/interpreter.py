@@ -3,6 +3,11 @@
 import os
 import site
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
+
+from monitord import programs
+from monitord.environment import harmless_part
 
 
 def python_argv(module: str = "monitord") -> list[str]:
@@ -14,3 +19,26 @@ def python_argv(module: str = "monitord") -> list[str]:
     # After `pip install --user`, monitord is in the one folder that -I would leave out as well.
     in_user_site = site.USER_SITE and __file__.startswith(site.USER_SITE + os.sep)
     return [sys.executable, "-EP" if in_user_site else "-I", "-m", module]
+
+
+def daemon_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """What a daemon inherits from the caller that starts it, which is nothing that points into their project.
+
+    `notify` runs with these variables, outside every sandbox, and any agent can cause a notice.
+    """
+    kept = harmless_part(env)
+    kept.pop("PYTHONPATH", None)
+    kept.pop("VIRTUAL_ENV", None)
+    if "PATH" in kept:
+        kept["PATH"] = programs.trusted_path(kept["PATH"], project_folders(env))
+    return kept
+
+
+def project_folders(env: Mapping[str, str]) -> list[str]:
+    """The project in which this process was started, and the one whose virtual environment is active."""
+    places = []
+    with suppress(OSError):  # The directory may have been deleted.
+        places.append(os.getcwd())
+    if (active := env.get("VIRTUAL_ENV")) and os.path.realpath(active) != os.path.realpath(sys.prefix):
+        places.append(active)
+    return [folder for place in places for folder in programs.project_folders(place, env.get("HOME"))]
