@@ -4,8 +4,8 @@ import inspect
 import os
 import select
 import socket
-import struct
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -14,8 +14,9 @@ import orjson
 from anyio.abc import TaskGroup
 
 from monitord.client.wire import MAX_REQUEST, decode_env, is_newer
+from monitord.daemon.peer import peer_of
 from monitord.errors import Invalid, MonitordError, Outdated, Refused
-from monitord.process.platform import LINUX
+from monitord.sessions import descent
 from monitord.sessions.caller import Caller
 from monitord.sessions.core import Core, describe_storage_error
 from monitord.storage.ledger import STORAGE_ERRORS
@@ -90,7 +91,15 @@ class Server:
 class _Connection:
     def __init__(self, server: Server, sock: socket.socket) -> None:
         self._server, self._socket = server, sock
-        self._caller = Caller(connected=self._connected)
+        self._peer = peer_of(sock)
+        # At once, as a client that waits for no reply is about to exit.
+        self._lineage = descent.lineage(self._peer.pid) if self._peer.pid else []
+        self._caller = Caller(
+            pid=self._peer.pid,
+            connected=self._connected,
+            descent=descent.from_processes(self._lineage, server.core.paths.home),
+            untraced=self._peer.visible and not self._lineage and bool(server.core.jobs.known),
+        )
         self._outdated = self._gone = False
         self._sending = anyio.Lock()
         self._waits: set[anyio.CancelScope] = set()
@@ -105,16 +114,11 @@ class _Connection:
     async def serve(self) -> None:
         with self._socket:
             self._socket.setblocking(False)
-            if LINUX:  # Elsewhere the state folder's mode is the only guard.
-                pid, uid, _ = struct.unpack(
-                    "iII", self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if self._peer.uid not in (None, os.geteuid()):
+                await self._send(
+                    _failure(None, Refused.code, "Access denied: this daemon serves another user.")
                 )
-                if uid != os.geteuid():
-                    await self._send(
-                        _failure(None, Refused.code, "Access denied: this daemon serves another user.")
-                    )
-                    return
-                self._caller.pid = pid or None
+                return
             async with anyio.create_task_group() as requests:
                 with suppress(OSError):
                     await self._read(requests)
@@ -192,7 +196,10 @@ class _Connection:
                 self._outdated = self._server.replaceable and is_newer(hello.version, VERSION)
             except (msgspec.ValidationError, ValueError) as error:
                 return self._caller, Invalid(f"The `caller` parameter is malformed: {error}.")
-            self._caller = Caller(env, hello.cwd, self._caller.pid or hello.pid, self._connected)
+            caller = replace(self._caller, env=env, cwd=hello.cwd, pid=self._peer.pid or hello.pid)
+            if env and not self._lineage and not caller.descent:
+                caller.descent = descent.from_variables(env, self._server.core.paths.home)
+            self._caller = caller
         return self._caller, None
 
     async def _answer(self, request: dict[str, Any], caller: Caller, problem: MonitordError | None) -> None:

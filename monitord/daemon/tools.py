@@ -90,7 +90,7 @@ class Tools(Part):
     def _offered(self, params: List, caller: Caller) -> list[Operation]:
         """An agent lists tools whenever it starts, so this adopts no session."""
         core = self.core
-        if named := caller.get("MONITORD_SESSION_ID"):
+        if named := core.sessions.claimed_id(caller):
             session = core.sessions.find(named) if named.isascii() else None
             wakeable = bool(session and not why_unwakeable(core, session))
         else:

@@ -6,17 +6,24 @@ from dataclasses import dataclass
 
 from monitord.clock import named_zone, parse_time
 from monitord.errors import Invalid
+from monitord.sessions.descent import Descent
+
+# Where a session's id says who did something, this stands for any job that has no session, such as `notify`.
+# It cannot be the name of a session.
+A_JOB = "(job)"
 
 
 @dataclass(slots=True)
 class Caller:
-    """A plain JSON-RPC client says none of this, and is then the operator, nowhere in particular."""
+    """A plain JSON-RPC client gives no `env` and no `cwd`. The server finds out the rest by itself."""
 
     env: Mapping[str, str] | None = None
     cwd: str | None = None  # Empty if the caller has one that cannot be used: deleted, or not UTF-8.
     pid: int | None = None
     connected: Callable[[], bool] = lambda: True
     lends_env: bool = True  # Whether `env` becomes that of its session's later commands.
+    descent: Descent | None = None  # The job that it descends from.
+    untraced: bool = False  # It had exited before its ancestors could be read, while some job ran.
 
     def get(self, variable: str) -> str | None:
         return (self.env or {}).get(variable) or None

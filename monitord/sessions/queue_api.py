@@ -65,7 +65,7 @@ class QueueApi:
         sender = own if params.sender is None else core.sessions.controlled(params.sender, caller)
         message = core.queue.add(
             session,
-            "send" if sender else "user",
+            "send" if sender or caller.descent or caller.untraced else "user",
             params.message,
             key=params.key,
             source=sender.id if sender else None,

@@ -10,7 +10,7 @@ import msgspec
 from monitord.clock import parse_duration
 from monitord.errors import Invalid, TimedOut
 from monitord.sessions import outlook
-from monitord.sessions.caller import Caller
+from monitord.sessions.caller import A_JOB, Caller
 from monitord.sessions.core import Core
 from monitord.sessions.model import Json, dump
 from monitord.sessions.operations import ForSession, Params, check_text, operation
@@ -65,7 +65,7 @@ class SessionApi:
     def new(self, params: New, caller: Caller) -> Json:
         sessions = self.core.sessions
         setup, maker = sessions.setup(params, caller), sessions.of_caller(caller)
-        made_by = maker.id if maker else None
+        made_by = maker.id if maker else A_JOB if caller.descent or caller.untraced else None
         return self._shown(sessions.create(setup, id=params.id, created_by=made_by, env=caller.env).id)
 
     @operation("sessions.list")
@@ -135,8 +135,8 @@ class SessionApi:
         session_id = params.session and self.core.sessions.named(params.session, caller).id
         while not (found := notices.listed(params.after, session_id, params.limit)) and params.wait:
             await notices.added()
-        # A notice is for a person, so a session that reads one leaves it unread.
-        if not params.peek and not self.core.sessions.of_caller(caller):
+        # A notice is for a person, so a session or a job that reads one leaves it unread.
+        if not params.peek and not self.core.sessions.is_automatic(caller):
             notices.mark_read(found)
         return found
 

@@ -10,8 +10,7 @@ import orjson
 from monitord.clock import HOUR, parse_duration
 from monitord.environment import without_growth
 from monitord.errors import Invalid, NotFound, Refused
-from monitord.process.tree import MARKER
-from monitord.sessions.caller import Caller
+from monitord.sessions.caller import A_JOB, Caller
 from monitord.sessions.job import UNSWEPT
 from monitord.sessions.model import STAND_IN, Json, Session, dump, new_id
 from monitord.sessions.operations import Params, check_command, check_name
@@ -45,6 +44,18 @@ class Setup(msgspec.Struct, frozen=True):
     cwd: str
     max_turns_per_hour: int = DEFAULT_BRAKE
     turn_timeout: float = HOUR
+    default_brake: bool = False  # Nobody asked for that number, so a session that makes it passes on its own.
+
+
+def _shared_limit(setup: Setup, maker: Session | None) -> int:
+    """The turns an hour for a session that is made by `maker`, or with None by a job. 0 means no limit."""
+    most = maker.max_turns_per_hour if maker else DEFAULT_BRAKE
+    # A pull session has no brake only because whoever pulls sets its pace. That does not pace what it makes.
+    if maker and not most and maker.runner == "pull" and setup.runner != "pull":
+        most = DEFAULT_BRAKE
+    if setup.default_brake:
+        return most
+    return min(filter(None, (setup.max_turns_per_hour, most)), default=0)
 
 
 def _session(row: sqlite3.Row) -> Session:
@@ -81,7 +92,8 @@ class Sessions:
         brake = params.max_turns_per_hour
         if brake is None:  # Whoever pulls sets the pace.
             brake = 0 if runner == "pull" else DEFAULT_BRAKE
-        setup = Setup(runner, options, caller.directory(params.cwd, "/"), brake, timeout)
+        cwd = caller.directory(params.cwd, "/")
+        setup = Setup(runner, options, cwd, brake, timeout, default_brake=params.max_turns_per_hour is None)
         return setup if runner == "pull" else self._core.runners[runner].check(setup, caller)
 
     def create(
@@ -92,7 +104,12 @@ class Sessions:
         created_by: str | None = None,
         env: Mapping[str, str] | None = None,
         brake_group: str | None = None,
+        replaces: Session | None = None,
     ) -> Session:
+        """Make a session. `created_by` is an `actor`, and `replaces` a closed session of the same conversation.
+
+        The new session shares the brake of either, whatever `setup` and `brake_group` say.
+        """
         core, id = self._core, new_id("ses") if id is None else id
         if check_name(id, "session") == "self":
             raise Invalid("'self' cannot be the name of a session.", "It always means the caller's own.")
@@ -100,9 +117,25 @@ class Sessions:
             raise Refused(
                 f"Session {taken} already exists.", "Choose another id, or close and prune that session."
             )
+        limit, brake_group = setup.max_turns_per_hour, brake_group or f"session {id}"
+        if replaces:
+            limit, brake_group = replaces.max_turns_per_hour, replaces.brake_group
+        elif created_by:
+            maker = self.find(created_by)
+            limit = _shared_limit(setup, maker)
+            brake_group = maker.brake_group if maker else f"session {created_by}"
         session = Session(
-            *(id, setup.runner, setup.options, setup.cwd, "open", created_by, core.clock.now(), None),
-            *(setup.max_turns_per_hour, setup.turn_timeout, brake_group or f"session {id}"),
+            id=id,
+            runner=setup.runner,
+            options=setup.options,
+            cwd=setup.cwd,
+            state="open",
+            created_by=created_by,
+            created_at=core.clock.now(),
+            closed_at=None,
+            max_turns_per_hour=limit,
+            turn_timeout=setup.turn_timeout,
+            brake_group=brake_group,
         )
         with core.ledger.transaction():
             values = msgspec.structs.astuple(session)
@@ -146,34 +179,60 @@ class Sessions:
             raise Refused(f"Session {session.id} is closed.", "Make another with `monitord sessions new`.")
         return session
 
+    def claimed_id(self, caller: Caller) -> str | None:
+        """The session of the caller's job. Only a caller that descends from no job is taken at its word."""
+        descent = caller.descent
+        if descent and not descent.session_hidden:
+            return descent.session_id
+        if descent:
+            for job in self._core.jobs.known.values():
+                if job.plan.name == descent.job and job.plan.session_id:
+                    return job.plan.session_id
+        return caller.get("MONITORD_SESSION_ID")
+
     def of_caller(self, caller: Caller, *, refresh: bool = True) -> Session | None:
-        """The caller's own session, or None for the operator. With `refresh`, it takes the caller's environment."""
-        core = self._core
-        session = next(filter(None, (part.identify(caller) for part in core.parts)), None)
-        if not session and (named := caller.get("MONITORD_SESSION_ID")) and named.isascii():
-            session = self.find(named)
+        """The caller's own session. None means the operator, or a job that has no session.
+
+        With `refresh`, the session takes the caller's environment.
+        """
+        core, descent, claimed = self._core, caller.descent, self.claimed_id(caller)
+        session = None
+        if not (descent and claimed):
+            session = next(filter(None, (part.identify(caller) for part in core.parts)), None)
+        if not session and claimed and claimed.isascii():
+            session = self.find(claimed)
         # Any job but a turn, such as a monitor or a check, has its own caller's environment.
-        borrowed = (job := caller.get(MARKER)) and not job.startswith(UNSWEPT)
+        borrowed = descent and not descent.job.startswith(UNSWEPT)
         if refresh and caller.lends_env and session and session.state != "closed" and not borrowed:
             env = caller.env
-            if env and caller.get("MONITORD_MESSAGE_ID"):
+            if env and (descent or caller.get("MONITORD_MESSAGE_ID")):
                 env = without_growth(env, core.environments.held.get(session.id, {}))
             core.environments.remember(session.id, session.id, env)
         return session
+
+    def actor(self, caller: Caller) -> str | None:
+        """Who is calling: a session's id, `A_JOB`, or None for the operator."""
+        if own := self.of_caller(caller, refresh=False):
+            return own.id
+        return A_JOB if caller.descent else None
+
+    def is_automatic(self, caller: Caller) -> bool:
+        """Whether the caller is a session, or descends from any job. Only the operator is not."""
+        return bool(caller.descent or self.actor(caller))
 
     def named(self, name: str, caller: Caller, *, remote: bool = False) -> Session:
         """The session that `S` means. With `remote`, it may be `HOST/S`."""
         if name == "self":
             if session := self.of_caller(caller):
                 return session
-            given = caller.get("MONITORD_SESSION_ID")
-            why = (
-                f"names {given[:140]!r}, which does not exist"
-                if given
-                else "is not set, and no agent is calling"
-            )
+            if given := self.claimed_id(caller):
+                why = f"MONITORD_SESSION_ID names {given[:140]!r}, which does not exist"
+            elif caller.descent:
+                why = "monitord runs this command for no session, whatever MONITORD_SESSION_ID says"
+            else:
+                why = "MONITORD_SESSION_ID is not set, and no agent is calling"
             raise NotFound(
-                f"Cannot tell which session `self` is: MONITORD_SESSION_ID {why}.",
+                f"Cannot tell which session `self` is: {why}.",
                 "Run this from an agent or a turn, or name a session from `monitord sessions list`."
                 " opencode first needs `monitord install opencode`.",
             )
@@ -245,9 +304,13 @@ class Sessions:
             self.delete(session_id)
 
     def delete(self, session_id: str) -> None:
-        """Remove a closed session for good. Parts' rows go with it, through `ON DELETE CASCADE`."""
+        """Remove a closed session for good."""
+        self._core.logs.delete(session_id)  # First, so that this works on a full disk.
+        self.forget(session_id)
+
+    def forget(self, session_id: str) -> None:
+        """Remove a closed session from the ledger. Parts' rows go with it, through `ON DELETE CASCADE`."""
         core = self._core
-        core.logs.delete(session_id)  # First, so that this works on a full disk.
         with core.ledger.transaction(sync=False):
             core.ledger.execute("DELETE FROM sessions WHERE id = ?", session_id)
             core.ledger.execute(
