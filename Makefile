@@ -1,7 +1,10 @@
 # Each target installs what it needs: Python packages into .venv, and other programs into .tools.
 
-PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
-	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+PYTHON_VERSION := $(shell cat .python-version)
+# Looked for only when .venv has to be made. `make PYTHON=...` names another.
+PYTHON = $(or $(shell scripts/find-python.sh),$(error monitord needs Python $(PYTHON_VERSION) with its venv module. \
+	Get it with `uv python install $(PYTHON_VERSION)`, `pyenv install $(PYTHON_VERSION)` or from python.org))
+unexport PYTHON
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 PYTEST := "$(BIN)/pytest" -q
@@ -16,7 +19,7 @@ test: .venv/installed-dev
 	tests/prchecks/setup.sh
 	$(PYTEST) -n 2 $(addprefix --ignore=,$(SLOW))
 
-# The real Claude Code, Codex and opencode, against a mock model. Needs Linux, npm and tmux.
+# The real Claude Code, Codex and opencode, against a mock model. Needs Linux, Node.js and tmux.
 test-agents: .venv/installed-dev
 	tests/agents/setup.sh
 	tests/agents/run.sh
@@ -47,14 +50,19 @@ bench: .venv/installed-dev
 	bench/setup.sh
 	"$(BIN)/python" -m bench $(ARGS)
 
-.venv/bin/pip:
-	@test -n "$(PYTHON)" || { echo "monitord needs Python 3.11 or later. Name one with PYTHON=..." >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+# A .venv is made anew if it has another Python, has lost its own, or was made in another folder.
+WANTED := $(if $(filter command line,$(origin PYTHON)),$(shell "$(PYTHON)" -V),Python $(PYTHON_VERSION).)
+ifeq ($(shell "$(BIN)/python" -V 2>&1 | grep -qF '$(WANTED)' && grep -qsF "$(BIN)/python" .venv/bin/pip && echo fits),)
+.PHONY: .venv/pyvenv.cfg
+endif
 
-.venv/installed: pyproject.toml | .venv/bin/pip
+.venv/pyvenv.cfg:
+	"$(PYTHON)" -m venv --clear .venv
+
+.venv/installed: pyproject.toml .venv/pyvenv.cfg
 	"$(BIN)/python" -m pip install --quiet --editable .
 	@touch $@
 
-.venv/installed-dev: pyproject.toml | .venv/bin/pip
+.venv/installed-dev: pyproject.toml .venv/pyvenv.cfg
 	"$(BIN)/python" -m pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/installed
