@@ -2,7 +2,8 @@
 # Puts the benchmark's peers under .tools/bench, unless they are there or on PATH. Needs no root.
 # A peer that cannot be had is reported, and the table shows it as missing.
 set -u
-dest="$(cd "$(dirname "$0")/.." && pwd)/.tools/bench"
+root="$(cd "$(dirname "$0")/.." && pwd)"
+dest="$root/.tools/bench"
 mkdir -p "$dest/bin"
 # Keep in step with PEER_PATH in rig.py.
 PATH="$dest/bin:$dest/python/bin:$dest/npm/node_modules/.bin:$PATH"
@@ -44,18 +45,18 @@ WRAPPER
 # An environment of their own, so that neither side's start-up pays for the other's packages.
 python_peers() {
     "$dest/python/bin/python" -c 'import apscheduler, sqlalchemy, supervisor' 2>/dev/null && return
-    "${PYTHON:-python3}" -m venv "$dest/python" &&
+    "$root/.venv/bin/python" -m venv --clear "$dest/python" &&
         "$dest/python/bin/python" -m pip install --quiet --disable-pip-version-check \
-            'supervisor>=4.3,<5' 'apscheduler>=3.11,<4' 'sqlalchemy>=2,<3'
+            'supervisor>=4.3,<5' 'apscheduler>=3.11.4,<4' 'sqlalchemy>=2.1.11,<3'
 }
 
-from_npm() { has npm && npm install --silent --no-audit --no-fund --prefix "$dest/npm" "$1"; }
+from_npm() { "$root/scripts/require-node.sh" && npm install --silent --no-audit --no-fund --prefix "$dest/npm" "$1"; }
 
 missing() { echo "$1 could not be installed, so the benchmark will show it as missing." >&2; }
 
 has s6-log || from_debian s6 s6-log || missing s6-log
 has jq || from_debian jq jq || from_conda_forge jq jq || missing jq
 has pueued || from_conda_forge pueue pueue pueued || missing pueue
-has pm2 || from_npm pm2 || missing pm2
-"$(dirname "$0")/../tests/fleet/setup.sh" || missing PostgreSQL
+has pm2 || from_npm pm2@7 || missing pm2
+"$root/tests/fleet/setup.sh" || missing PostgreSQL
 python_peers || missing "supervisor or APScheduler"

@@ -6,16 +6,8 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 prefix=${MONITORD_TEST_TOOLS:-$root/.tools}/agents
 pins="@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4 opencode-ai@1.19.6"
 
-missing=
-for need in tmux:tmux bwrap:bubblewrap socat:socat ip:iproute2 unshare:util-linux git:git npm:npm; do
-    PATH=$PATH:/usr/sbin:/sbin command -v "${need%:*}" >/dev/null || missing="$missing ${need#*:}"
-done
-if [ -n "$missing" ]; then
-    [ "$(id -u)" = 0 ] || { echo "Install these packages first:$missing" >&2; exit 1; }
-    apt-get update -qq
-    # shellcheck disable=SC2086
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing
-fi
+"$root/scripts/require-node.sh"
+"$root/scripts/require-programs.sh" tmux bwrap:bubblewrap socat ip:iproute2 unshare:util-linux git
 
 if [ "$(cat "$prefix/pins" 2>/dev/null)" != "$pins" ]; then
     mkdir -p "$prefix"
