@@ -34,6 +34,8 @@ class Sandbox(msgspec.Struct, frozen=True, kw_only=True):
     read_only: tuple[str, ...] = ()  # Within `writable`, such as .git. They may not exist yet.
     unreadable: tuple[str, ...] = ()
     network: bool = False
+    # Unix sockets and devices stay in reach. That guards against mistakes only, so it is for a person's own command.
+    system_access: bool = False
 
 
 def confine(command: Command, sandbox: Sandbox) -> Command:
@@ -44,7 +46,7 @@ def confine(command: Command, sandbox: Sandbox) -> Command:
     rules = rules_for(sandbox.writable, sandbox.read_only, sandbox.unreadable)
     system = sandbox_macos if sys.platform == "darwin" else sandbox_linux
     try:
-        plan = system.plan(rules, network=sandbox.network)
+        plan = system.plan(rules, network=sandbox.network, system_access=sandbox.system_access)
     except Refused as refusal:
         return cannot_run(command, f"{refusal.cause} {refusal.fix}")
     plan |= {"shell": _shell(), "script": os.fsencode(command.script), "carried": _CARRIED}

@@ -16,16 +16,18 @@ _ARCHITECTURES = {
 }
 
 
-def plan(rules: Rules, *, network: bool) -> dict[str, object]:
+def plan(rules: Rules, *, network: bool, system_access: bool = False) -> dict[str, object]:
     """What `sandbox_main.py` needs to start bubblewrap."""
     if not (bwrap := programs.system("bwrap")):
         raise Refused("bubblewrap is not installed.", "Install it, as with `sudo apt install bubblewrap`.")
     # Without the last two, root would keep the right to undo the mounts.
-    options = ["--unshare-pid", "--unshare-ipc", "--unshare-user", "--cap-drop", "ALL"]
+    options = ["--unshare-pid", "--unshare-user", "--cap-drop", "ALL"]
     options += [] if network else ["--unshare-net"]
     options += ["--bind" if rules.get("/") == "write" else "--ro-bind", "/", "/"]
-    options += ["--dev", "/dev", "--proc", "/proc"]
-    return {"bwrap": bwrap, "options": options, "mounts": mounts(rules), "seccomp": _seccomp_filter()}
+    options += ["--dev-bind", "/dev", "/dev"] if system_access else ["--dev", "/dev", "--unshare-ipc"]
+    options += ["--proc", "/proc"]
+    seccomp = None if system_access else _seccomp_filter()
+    return {"bwrap": bwrap, "options": options, "mounts": mounts(rules), "seccomp": seccomp}
 
 
 def mounts(rules: Rules) -> list[tuple[str, Access]]:

@@ -14,6 +14,12 @@ _BASE = """\
 (allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo" "com.apple.system.logger"
   "com.apple.system.notification_center" "com.apple.bsd.dirhelper" "com.apple.logd"))"""
 
+_OPEN_BASE = """\
+(version 1)
+(allow default)
+(deny file-write* (require-not (subpath "/dev")))
+(deny network* (remote ip))"""
+
 _NETWORK = """\
 (allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))
 (allow network-bind network-inbound (local ip))
@@ -29,7 +35,7 @@ _RULES = {
 }
 
 
-def plan(rules: Rules, *, network: bool) -> dict[str, object]:
+def plan(rules: Rules, *, network: bool, system_access: bool = False) -> dict[str, object]:
     """What `sandbox_main.py` needs to start sandbox-exec. Paths are parameters, so none is read as a rule."""
     # Renaming a folder would take the protected paths in it out of their rules.
     fixed = {
@@ -41,6 +47,6 @@ def plan(rules: Rules, *, network: bool) -> dict[str, object]:
     }
     entries = [*rules.items(), *((folder, "fixed") for folder in sorted(fixed))]
     lines = [_RULES[kind].format(f'(param "P{number}")') for number, (_, kind) in enumerate(entries)]
-    profile = "\n".join([_BASE, *[_NETWORK] * network, *lines])
+    profile = "\n".join([_OPEN_BASE if system_access else _BASE, *[_NETWORK] * network, *lines])
     parameters = [f"-DP{number}={path}" for number, (path, _) in enumerate(entries)]
     return {"sandbox_exec": ["/usr/bin/sandbox-exec", "-p", profile, *parameters]}

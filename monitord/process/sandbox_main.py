@@ -179,11 +179,15 @@ def _supervise(plan: dict[str, Any], env: dict[str, str], held: dict[str, int]) 
     protected = {path: _identity(path) for path, allowed in plan["mounts"] if allowed != "write"}
     reports, report = os.pipe()
     os.set_inheritable(report, True)
-    options += ["--json-status-fd", str(report), "--seccomp", _piped(plan["seccomp"])]
-    options += ["--file", _piped(plan["script"]), "/dev/command"]
+    options += ["--json-status-fd", str(report)]
+    if plan["seccomp"]:
+        options += ["--seccomp", _piped(plan["seccomp"]), "--file", _piped(plan["script"]), "/dev/command"]
+    command = (
+        "/dev/command" if plan["seccomp"] else f"/dev/fd/{_piped(plan['script'])}"
+    )  # /dev is then the real one.
     options += [word for name, value in env.items() for word in ("--setenv", name, value)]
     arguments = _piped(b"".join(os.fsencode(word) + b"\0" for word in options))
-    argv = [plan["bwrap"], "--args", arguments, plan["shell"], "/dev/command"]
+    argv = [plan["bwrap"], "--args", arguments, plan["shell"], command]
     bwrap = os.posix_spawn(argv[0], argv, {}, setpgroup=0)
     os.close(report)
 

@@ -31,7 +31,7 @@ class Place:
 
     def start(self, script, env=None, **rights):
         rights = {"writable": [self.work], **rights}
-        paths = {key: tuple(map(str, it)) for key, it in rights.items() if key != "network"}
+        paths = {key: tuple(map(str, it)) for key, it in rights.items() if not isinstance(it, bool)}
         command = Command(script, str(self.work), scrubbed(self.root, **env or {}))
         confined = confine(command, Sandbox(**{**rights, **paths}))
         file = self.root / f"command-{os.urandom(4).hex()}"
@@ -124,6 +124,15 @@ def test_no_unix_socket_is_reached_and_tcp_only_with_the_network(place, network)
             f"{python(f'from socket import *; {it}')} && echo {name}" for name, it in tries.items()
         )
         assert place.run(script, network=network).stdout.split() == ["pair", *["tcp"] * network]
+
+
+def test_system_access_keeps_unix_sockets_but_not_writes(place):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(place.outside / "s"))
+        server.listen()
+        connect = python("from socket import *; socket(AF_UNIX).connect('../outside/s')")
+        ran = place.run(f"touch ../outside/a\ncat\n{connect}", input="in", system_access=True)
+    assert (ran.returncode, ran.stdout, os.listdir(place.outside)) == (0, "in", ["s"])
 
 
 def test_protected_paths_hold_against_renaming_and_creating(place):
