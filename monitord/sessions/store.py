@@ -11,6 +11,7 @@ from monitord.clock import HOUR, parse_duration
 from monitord.environment import without_growth
 from monitord.errors import Invalid, NotFound, Refused
 from monitord.sessions.caller import A_JOB, Caller
+from monitord.sessions.confinement import inherited_options
 from monitord.sessions.job import UNSWEPT
 from monitord.sessions.model import STAND_IN, Json, Session, dump, new_id
 from monitord.sessions.operations import Params, check_command, check_name
@@ -34,6 +35,7 @@ class RunnerParams(Params, frozen=True):
     agent_arg: tuple[str, ...] = ()
     max_turns_per_hour: Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None = None
     turn_timeout: str | None = None
+    no_sandbox: bool = False  # `exec` runs outside the sandbox of the agent that asks for it.
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -80,6 +82,8 @@ class Sessions:
         runner, options = params.agent or params.runner or "pull", dict[str, Any]()
         if params.exec is not None:
             runner, options = "exec", {"exec": check_command(params.exec, "--exec")}
+            if params.no_sandbox:
+                options["noSandbox"] = True
         elif params.agent:
             options = {"model": params.model, "agentArgs": list(params.agent_arg)}
         if params.runner in ("exec", *AGENTS) or (runner != "pull" and runner not in self._core.runners):
@@ -127,7 +131,7 @@ class Sessions:
         session = Session(
             id=id,
             runner=setup.runner,
-            options=setup.options,
+            options={**setup.options, **inherited_options(core, created_by)},
             cwd=setup.cwd,
             state="open",
             created_by=created_by,
@@ -141,7 +145,7 @@ class Sessions:
             values = msgspec.structs.astuple(session)
             core.ledger.execute(
                 "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                *(*values[:2], dump(setup.options), *values[3:]),
+                *(*values[:2], dump(session.options), *values[3:]),
             )
             core.environments.remember(id, id, env)
             core.logs.emit(id, "session.created", sessionId=id, runner=setup.runner, cwd=setup.cwd)
