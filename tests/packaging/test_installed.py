@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from datetime import datetime
 
 import psutil
 import pytest
@@ -59,9 +60,15 @@ def test_the_main_job_from_an_installed_copy(one_box, installer, source):
 
     result = monitord("run", "--on-line", "FAILED", "--exec", "cat", "--", str(BIN / "pytest"))
     assert result.returncode == 1, result.stderr
-    assert result.stdout.count("[monitord msg_") == 1
-    assert "| FAILED test_sum.py::test_sum" in result.stdout
     (session,) = box.client.list_sessions()
+    matched, ended = (
+        datetime.fromisoformat(box.events(session["id"], kind)[0]["ts"])
+        for kind in ("monitor.matched", "monitor.ended")
+    )
+    _, turn, *later = result.stdout.split("[monitord msg_")
+    assert "| FAILED test_sum.py::test_sum" in turn
+    # A match waits a second for more news. On a busy machine pytest takes longer to exit, which is then told apart.
+    assert not later or (len(later) == 1 and (ended - matched).total_seconds() > 0.9)
     lines = box.lines(session["id"])
     assert "test session starts" in lines[0]
     assert "1 failed" in lines[-1]
