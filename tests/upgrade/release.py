@@ -4,26 +4,21 @@ import io
 import json
 import shutil
 import subprocess
-import sys
-import sysconfig
 import tarfile
-from pathlib import Path
 
 from tests.harness import PATIENCE, ROOT
+from tests.venvs import borrowing_venv
 
 COMMIT = "e110c00"
 VERSION = "0.1.0"
 
 
 class Installation:
-    """A virtual environment with the release's code, which borrows its libraries from the tests' own."""
+    """A virtual environment with the release's code."""
 
     def __init__(self, folder, box):
         self._box = box
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-        self._python = Path(folder) / "bin/python"
-        (self.packages,) = Path(folder).glob("lib/python*/site-packages")
-        (self.packages / "libraries.pth").write_text(sysconfig.get_path("purelib") + "\n")
+        self._python, self.packages = borrowing_venv(folder)
         archive = subprocess.run(["git", "archive", COMMIT, "monitord"], cwd=ROOT, capture_output=True)
         assert archive.returncode == 0, f"This needs a clone that has commit {COMMIT}: git fetch --unshallow"
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
