@@ -4,7 +4,7 @@ import inspect
 import os
 import select
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -54,25 +54,53 @@ class Server:
         self.refusal: MonitordError | None = None  # Set once the daemon is on its way out.
         self.waits: set[anyio.CancelScope] = set()
         self.in_flight = self.last_heard = 0
+        self._accepting = anyio.CancelScope()
+        self._listeners: list[socket.socket] = []  # The last one is at `path`.
+        self._listen()
+
+    def _listen(self) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(path)  # A dead daemon's: this one holds the lock.
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.setblocking(False)
-        self._listener.bind(path)
-        os.chmod(path, 0o600)
-        self._listener.listen(1024)
+            os.unlink(self.path)  # No other daemon's, since this one holds the lock.
+        with ExitStack() as undo:
+            listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+            listener.setblocking(False)
+            listener.bind(self.path)
+            os.chmod(self.path, 0o600)
+            listener.listen(1024)
+            self._file = os.lstat(self.path)
+            undo.pop_all()
+        self._listeners.append(listener)
+
+    def _is_at_path(self) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return os.path.samestat(self._file, os.lstat(self.path))
+        return False
+
+    def mend(self) -> None:
+        """Listen again if the socket has been deleted or replaced."""
+        if not self._is_at_path():
+            self.core.paths.socket()  # This makes its folder again, if that is outside the state folder.
+            self._listen()
+            self._accepting.cancel()
 
     def close(self) -> None:
-        with suppress(FileNotFoundError):
+        if self._is_at_path():
             os.unlink(self.path)
-        self._listener.close()
+        for listener in self._listeners:
+            listener.close()
 
     async def serve(self) -> None:
         while True:
-            await anyio.wait_readable(self._listener)
+            listener = self._listeners[0]
+            if len(self._listeners) == 1:
+                with anyio.CancelScope() as self._accepting:
+                    await anyio.wait_readable(listener)
             try:
-                self.core.tasks.start_soon(_Connection(self, self._listener.accept()[0]).serve)
-            except BlockingIOError, ConnectionError:
+                self.core.tasks.start_soon(_Connection(self, listener.accept()[0]).serve)
+            except BlockingIOError:
+                if len(self._listeners) > 1:  # Nobody waits at the earlier socket any more.
+                    self._listeners.pop(0).close()
+            except ConnectionError:
                 pass
             except OSError as error:  # Out of descriptors. The client waits in the backlog.
                 self.core.report(error)
