@@ -29,10 +29,15 @@ _TERM = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([A-Za-z]+)(?:\s*,?\s*and\s|\s*,)?\s*
 
 
 class Clock:
-    """The wall clock. A host may be given another, to simulate time."""
+    """The machine's clocks. A host may be given a subclass, to simulate time."""
 
     def now(self) -> float:
+        """The wall clock."""
         return time.time()
+
+    def monotonic(self) -> float:
+        """Stands still while the machine sleeps, and is never set. A subclass with only `now` has just one clock."""
+        return time.monotonic() if type(self).now is Clock.now else self.now()
 
 
 @lru_cache(maxsize=32)

@@ -55,6 +55,7 @@ class Paths:
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = os.path.realpath(os.path.expanduser(home or default_home(os.environ)))
         self.config = self.join("config.toml")
+        self.env = self.join("env")
         self.ledger = self.join("ledger.sqlite3")
         self.daemon_lock = self.join("daemon.lock")
         self.start_lock = self.join("start.lock")
@@ -78,8 +79,9 @@ class Paths:
         if mode != 0o700:
             os.chmod(self.home, 0o700)
 
-    def socket(self) -> str:
-        path = self.join("daemon.sock")
+    def socket(self, of: str = "daemon") -> str:
+        """The daemon's, or the keeper's."""
+        path = self.join(f"{of}.sock")
         if len(os.fsencode(path)) <= _SOCKET_PATH_LIMIT:
             return path
         import hashlib
@@ -93,4 +95,5 @@ class Paths:
                 f"{folder} is not a private folder of yours, so the socket cannot go there.",
                 "Remove it, or choose a shorter MONITORD_HOME.",
             )
-        return f"{folder}/{hashlib.sha256(os.fsencode(self.home)).hexdigest()[:24]}.sock"
+        name = hashlib.sha256(os.fsencode(self.home)).hexdigest()[:24]
+        return f"{folder}/{name}.sock" if of == "daemon" else f"{folder}/{name}.{of}.sock"

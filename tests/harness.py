@@ -13,8 +13,9 @@ import anyio
 import psutil
 
 import monitord
-from monitord.client.starter import is_locked
+from monitord.client.starter import is_locked, mark_stopped
 from monitord.paths import Paths
+from monitord.process.tree import KEEPER_NAME
 from monitord.storage.reader import LogReader, parse
 
 BIN = Path(sys.executable).parent
@@ -54,6 +55,12 @@ def alive(pid):
     return False
 
 
+def _is_keeper(process):
+    with suppress(psutil.Error):
+        return process.cmdline()[:1] == [KEEPER_NAME]
+    return False
+
+
 def read_events(state, session, kind=None):
     """The events of a session, or with None of the daemon, from the files."""
     events = [event for block in LogReader(Paths(state), session).read() for event in parse(block)]
@@ -64,10 +71,19 @@ class SimulatedClock(monitord.Clock):
     """Stands still until it is moved."""
 
     def __init__(self, start=1_800_000_000.0):
-        self.time = start
+        self.time, self.jumped = start, 0.0
 
     def now(self):
         return self.time
+
+    def monotonic(self):
+        return self.time - self.jumped
+
+    def jump(self, host, seconds):
+        """Move only the wall clock, as a sleep or a correction does."""
+        self.time, self.jumped = self.time + seconds, self.jumped + seconds
+        host.core.clocks.look_for_jump()
+        host.core.timer.fire_due()
 
     def advance(self, host, seconds):
         """Move on, and fire each timer at its own time on the way. Tasks that this wakes have not run yet."""
@@ -130,13 +146,27 @@ class Box:
         return self.client.wait_monitor(monitor["id"], timeout=f"{PATIENCE}s")
 
     def kill_daemon(self):
-        """SIGKILL the daemon. The next call starts another."""
+        """SIGKILL the daemon, and have none run until the next call. `crash` lets it come back by itself."""
         pid = self.client.status()["pid"]
+        mark_stopped(Paths(self.state), True)
         os.kill(pid, signal.SIGKILL)
         until(lambda: not alive(pid) and not is_locked(Paths(self.state).daemon_lock))
 
+    def crash(self):
+        """SIGKILL the daemon, and return its pid."""
+        os.kill(pid := self.client.status()["pid"], signal.SIGKILL)
+        until(lambda: not alive(pid))
+        return pid
+
+    def keepers(self):
+        return [process for process in self._everything() if _is_keeper(process)]
+
     def processes(self):
-        """The daemon and all that it started: whatever has this box's state folder in its environment."""
+        """The daemon and all that it started, but for its keeper."""
+        return [process for process in self._everything() if not _is_keeper(process)]
+
+    def _everything(self):
+        """Whatever has this box's state folder in its environment."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -152,7 +182,7 @@ class Box:
         self._kill_all()
 
     def _kill_all(self):
-        while processes := self.processes():
+        while processes := self._everything():
             for number in (signal.SIGSTOP, signal.SIGKILL):
                 for process in processes:
                     with suppress(psutil.Error):

@@ -52,18 +52,21 @@ def _restart(context: Context) -> None:
 
 
 def _stop(context: Context) -> None:
-    from monitord.client.starter import is_locked
+    from monitord.client.starter import daemon_runs, mark_stopped
 
-    # Watched commands may be running with no daemon, and only a daemon can end them and record that.
-    jobs = context.paths.join("jobs")
-    start = bool(context.args.kill and os.path.isdir(jobs) and os.listdir(jobs))
+    # Commands and the keeper may be running with no daemon, and only a daemon can end them and record that.
+    paths, jobs = context.paths, context.paths.join("jobs")
+    left = os.path.exists(paths.socket("keeper")) or (os.path.isdir(jobs) and os.listdir(jobs))
     try:
-        result = _ask(context, "daemon.stop", start=start)
+        result = _ask(context, "daemon.stop", start=bool(context.args.kill and left))
     except NotRunning:
-        context.show({"stopped": False})
-        return
+        mark_stopped(paths, True)  # Or the keeper would bring back one that has just been killed.
+        if not daemon_runs(paths):
+            context.show({"stopped": False})
+            return
+        result = _ask(context, "daemon.stop", start=True)
     until = time.monotonic() + 15
-    while is_locked(context.paths.daemon_lock) and _exists(result["pid"]) and time.monotonic() < until:
+    while daemon_runs(paths) and _exists(result["pid"]) and time.monotonic() < until:
         time.sleep(0.005)
     context.show({**result, "stopped": True})
 
@@ -90,7 +93,10 @@ def _run(context: Context) -> int:
     from monitord.daemon import standalone
 
     return standalone.run(
-        context.args.backend, replace=bool(context.args.replace), standby=bool(context.args.standby)
+        context.args.backend,
+        replace=bool(context.args.replace),
+        standby=bool(context.args.standby),
+        startup_notices=lambda paths: (),
     )
 
 

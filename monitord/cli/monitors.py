@@ -26,6 +26,7 @@ MONITOR_ARGUMENTS = [
     arg("--timeout-ms", "the same, in milliseconds", "N", type=int),
     flag("--persistent", "no timeout: it lasts as long as the session"),
     flag("--restart", "run a persistent command again when it ends, or after a reboot"),
+    flag("--no-sandbox", "run a restarted command outside the agent's sandbox"),
     arg("--kill-after", "the time from TERM to KILL (default: 2s)", "D"),
     flag("--no-line-buffer", "leave the command's buffering alone, which is faster for bulk output"),
     arg("--deliver-to", "wake this session instead; HOST/S in a fleet", "S"),
@@ -69,6 +70,7 @@ def _show(monitor: dict[str, Any]) -> str:
             "matches": monitor["matches"],
             "switched off": monitor["switchedOff"] or None,
             "started": when(monitor["startedAt"]),
+            "could not be ended": monitor["survivors"] or None,
             "restarts": monitor["restarts"] or None,
             "runs again": monitor["restartAt"] and when(monitor["restartAt"]),
             "will be killed" if running else "ended": _killed(monitor)
@@ -76,6 +78,13 @@ def _show(monitor: dict[str, Any]) -> str:
             else when(monitor["endedAt"]),
             "wakes": _wakes(monitor) if running else None,
         }
+    )
+
+
+def _stopped(monitor: dict[str, Any]) -> str:
+    still = "".join(f"\n  {process}" for process in monitor["survivors"])
+    return f"{monitor['id']} is {monitor['state']}" + (
+        f", but these could not be ended:{still}" if still else "."
     )
 
 
@@ -137,6 +146,6 @@ COMMANDS = [
         "end a monitor's command and all that it started",
         "monitord sessions monitor stop mon_5f3a9c0e1b2d4a68",
         [_ID],
-        show=lambda monitor: f"{monitor['id']} is {monitor['state']}.",
+        show=_stopped,
     ),
 ]

@@ -8,16 +8,18 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from monitord.client.connection import Connection, try_connect
 from monitord.client.wire import is_newer
-from monitord.environment import harmless_part
 from monitord.errors import Invalid, Unreachable
+from monitord.interpreter import daemon_variables
 from monitord.paths import Paths, private
 from monitord.version import VERSION
 
+STARTED_BY = "MONITORD_STARTED_BY"  # Tells a daemon that it runs in the background, and who put it there.
 _PATIENCE = 60.0
+_MENDED_WITHIN = 5.0
 
 
 @contextmanager
@@ -31,18 +33,37 @@ def _starting(paths: Paths) -> Iterator[None]:
         denied = isinstance(error, PermissionError) or error.strerror == "Read-only file system"
         raise Unreachable(
             f"Cannot start a daemon in {paths.home}: {'access denied, ' * denied}{error.strerror}.",
-            "In an agent's sandbox, run `monitord install claude|codex` outside it. Else set MONITORD_HOME to a"
-            " folder that you can write to.",
+            "In an agent's sandbox, use monitord's MCP tools (`monitord install claude|codex` adds them). Else set"
+            " MONITORD_HOME to a folder that you can write to.",
         ) from None
 
 
 def is_locked(path: str) -> bool:
-    with suppress(FileNotFoundError), open(path, "rb") as lock:
+    with suppress(FileNotFoundError), ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
         try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
     return False
+
+
+def daemon_runs(paths: Paths) -> bool:
+    """Whether one holds the state folder. It may not be listening yet, or any more."""
+    return is_locked(paths.daemon_lock) or is_locked(paths.home)
+
+
+def mark_stopped(paths: Paths, stopped: bool) -> None:
+    """Record whether a person wants no daemon. The mark is the lock file's size, which a full disk allows."""
+    with suppress(OSError), open(paths.daemon_lock, "ab", opener=private) as lock:
+        lock.truncate(int(stopped))
+
+
+def stopped_at(paths: Paths) -> int | None:
+    with suppress(FileNotFoundError):
+        if (lock := os.stat(paths.daemon_lock)).st_size:
+            return lock.st_mtime_ns
+    return None
 
 
 class _Daemon:
@@ -53,7 +74,7 @@ class _Daemon:
         with open(paths.daemon_stderr, "wb", opener=private) as stderr:
             self.process = subprocess.Popen(
                 ["/bin/sh", "-c", '"$@"; exit', "sh", *argv],
-                env={**harmless_part(env), "MONITORD_HOME": paths.home},
+                env={**daemon_variables(env), "MONITORD_HOME": paths.home, STARTED_BY: "client"},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -94,10 +115,15 @@ def _waiting(paths: Paths) -> Iterator[None]:
 
 
 def await_start(paths: Paths) -> None:
-    """Return once nobody is starting or replacing a daemon."""
+    """Return once nobody is starting or replacing a daemon, and any that runs has had time to mend its socket."""
     for _ in _waiting(paths):
         if not is_locked(paths.start_lock):
-            return
+            break
+    until = time.monotonic() + _MENDED_WITHIN
+    while daemon_runs(paths) and time.monotonic() < until:
+        if sock := try_connect(paths):
+            return sock.close()
+        time.sleep(0.02)
 
 
 def start_daemon(paths: Paths, env: Mapping[str, str]) -> socket.socket:
@@ -106,8 +132,7 @@ def start_daemon(paths: Paths, env: Mapping[str, str]) -> socket.socket:
         for _ in _waiting(paths):
             if sock := try_connect(paths):
                 break
-            # A daemon that has the lock may not be listening yet, or any more.
-            if (not daemon or daemon.process.returncode is not None) and not is_locked(paths.daemon_lock):
+            if (not daemon or daemon.process.returncode is not None) and not daemon_runs(paths):
                 if daemon:
                     daemon.check()
                 daemon = _Daemon(paths, env)

@@ -26,6 +26,7 @@ class Control:
     def __init__(self, core: Core, socket: str, backend: str, *, embedded: bool) -> None:
         self._core, self._socket, self._backend, self._embedded = core, socket, backend, embedded
         self.leaving = anyio.Event()
+        self.homeless = anyio.Event()  # The ledger has been deleted or moved.
         self.was_stopped = False  # By `daemon stop`.
         self.reason: MonitordError = Unreachable("The daemon was stopped.", "Any command starts it again.")
         self.on_leave: Callable[[], object] = lambda: None

@@ -1,10 +1,8 @@
 """A whole daemon as a context manager, for `daemon run` and for programs that embed one."""
 
-import fcntl
 import os
-import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -12,12 +10,13 @@ import anyio
 from monitord.client.aio import AsyncClient
 from monitord.clock import Clock
 from monitord.daemon.control import Control
+from monitord.daemon.lock import FolderLock
 from monitord.daemon.modules import ModuleConfig, Modules
 from monitord.daemon.overview import Overview
 from monitord.daemon.parts import fleet_parts, standard_parts
 from monitord.daemon.server import Server
-from monitord.errors import Invalid, Refused
-from monitord.paths import Paths, private
+from monitord.errors import Invalid
+from monitord.paths import Paths
 from monitord.sessions.core import Core
 from monitord.sessions.prune import PruneApi
 from monitord.sessions.queue_api import QueueApi
@@ -38,26 +37,12 @@ class Host:
         self.modules = core.part(Modules)
 
 
-@contextmanager
-def daemon_lock(paths: Paths, *, wait: bool = False) -> Iterator[None]:
-    """Held for as long as a daemon uses the state folder."""
-    paths.create()
-    with open(paths.daemon_lock, "ab", opener=private) as file:
-        for _ in range(10):  # A client that looks for a daemon holds the lock for an instant.
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.01)
-        else:
-            raise Refused(f"A daemon already runs in {paths.home}.", "See `monitord daemon status`.")
-        yield
-
-
 @asynccontextmanager
 async def running(
-    core: Core, modules: Mapping[str, ModuleConfig] | None, *, embedded: bool
+    core: Core, lock: FolderLock, modules: Mapping[str, ModuleConfig] | None
 ) -> AsyncIterator[Host]:
-    """Serve `core`, whose state folder's lock is held, and close it afterwards."""
+    """Serve `core`, and close it afterwards."""
+    embedded = core.embedded
     with ExitStack() as stack:
         stack.callback(core.close)
         socket = core.paths.socket()
@@ -77,6 +62,17 @@ async def running(
         server = Server(core, socket, replaceable=not embedded)
         stack.callback(server.close)
         control.on_leave = lambda: setattr(server, "refusal", control.reason)
+
+        def mend() -> None:
+            if lock.has_state():
+                lock.mend()
+            else:  # Mending would put files in a folder that someone is deleting.
+                core.patrols.clear()
+                core.keeper.close(kill=True)
+                control.homeless.set()
+
+        lock.has_state()
+        core.patrols.append(mend)
         client = AsyncClient(core.paths.home, start=False)
         stack.callback(client.close)
         failure: Exception | None = None
@@ -115,9 +111,9 @@ async def open_host(
     paths = Paths(home)
     if reserved := {"pull", "exec", "fleet", "claude", "codex", "opencode"} & set(runners or ()):
         raise Invalid(f"The runner name {min(reserved)!r} is monitord's own.", "Choose another.")
-    with daemon_lock(paths):
-        core = Core(paths, clock or Clock())
+    with FolderLock(paths) as lock:
+        core = Core(paths, clock or Clock(), embedded=True)
         core.runners |= {name: CallableRunner(function) for name, function in (runners or {}).items()}
         core.evaluators = evaluators or {}
-        async with running(core, modules, embedded=True) as host:
+        async with running(core, lock, modules) as host:
             yield host

@@ -36,6 +36,7 @@ class StartMonitor(ToolParams, frozen=True):
     timeout_ms: Annotated[int | None, Meta(description="The same, in milliseconds.")] = None
     persistent: Annotated[bool, Meta(description="No timeout: it lasts as long as the session.")] = False
     restart: Annotated[bool, Meta(description="Run a persistent command again when it ends.")] = False
+    no_sandbox: Annotated[bool, Meta(description="With restart: run it outside your sandbox.")] = False
     cwd: Annotated[str | None, Meta(description="The directory to run in.")] = None
 
 

@@ -18,7 +18,8 @@ from monitord.daemon.peer import peer_of
 from monitord.errors import Invalid, MonitordError, Outdated, Refused
 from monitord.sessions import descent
 from monitord.sessions.caller import Caller
-from monitord.sessions.core import Core, describe_storage_error
+from monitord.sessions.core import Core
+from monitord.storage.errors import describe
 from monitord.storage.ledger import STORAGE_ERRORS
 from monitord.text import printable
 from monitord.version import VERSION
@@ -243,7 +244,7 @@ class _Connection:
                     request_id, error.code, printable(error.cause), error.fix and printable(error.fix)
                 )
             except STORAGE_ERRORS as error:
-                cause = printable(f"This could not be done: {describe_storage_error(error)}.")
+                cause = printable(f"This could not be done: {describe(error)}.")
                 reply = _failure(
                     request_id, Refused.code, cause, "What was stored is intact. Mend that, and try again."
                 )

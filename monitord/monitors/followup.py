@@ -18,7 +18,7 @@ _LINE_BYTES, _MATCH_BYTES, _TAIL_BYTES, _TAIL_LINES = 1000, 5000, 1500, 20
 
 
 class Pace(msgspec.Struct, frozen=True):
-    """Spaces out one monitor's follow-ups."""
+    """Spaces out one monitor's follow-ups. Its times are awake time."""
 
     last_due: float = 0.0
     spacing: float = 0.0
@@ -68,6 +68,7 @@ class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True):
     end: str = ""  # The latest, completing "The command …".
     stdout: str = ""
     stderr: str = ""
+    end_notes: tuple[str, ...] = ()
 
     def with_matches(self, lines: list[bytes]) -> FollowUp:
         first, rest = self.first, lines
@@ -77,9 +78,14 @@ class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True):
         last = _fitting(itertools.chain(map(quotable, reversed(rest)), reversed(self.last)), _MATCH_BYTES)
         return replace(self, count=self.count + len(lines), first=first, last=tuple(reversed(last)))
 
-    def with_end(self, summary: str, stdout: str, stderr: str) -> FollowUp:
+    def with_end(self, summary: str, stdout: str, stderr: str, notes: Iterable[str] = ()) -> FollowUp:
         return replace(
-            self, ends=self.ends + 1, end=summary, stdout=_last_lines(stdout), stderr=_last_lines(stderr)
+            self,
+            ends=self.ends + 1,
+            end=summary,
+            stdout=_last_lines(stdout),
+            stderr=_last_lines(stderr),
+            end_notes=tuple(notes),
         )
 
     def text(self, heading: str, silence: float | None, read_more: str) -> str:
@@ -111,4 +117,5 @@ class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True):
                 for name, lines in (("stdout", self.stdout), ("stderr", self.stderr))
                 if lines
             ]
+            parts += self.end_notes
         return "\n\n".join([*parts, f"Read more with `{read_more}`."])

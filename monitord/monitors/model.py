@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from monitord.awake import AwakeClock
 from monitord.clock import iso, iso_or_none, span
 from monitord.monitors.followup import Pace
 from monitord.process.child import signal_name
@@ -38,7 +39,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     description: str
     cwd: str
     started_at: float
-    deadline: float | None  # None if it is persistent.
+    deadline: float | None  # In awake time. None if it is persistent.
     restart: bool
     on_line: tuple[str, ...]
     match_stderr: bool
@@ -50,6 +51,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     kill_after: float
     line_buffer: bool
     conversation_id: str | None
+    no_sandbox: bool = False
 
     @property
     def triggers(self) -> list[str]:
@@ -60,7 +62,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Record(msgspec.Struct, kw_only=True):
-    """What has happened so far."""
+    """What has happened so far. `ended_at` is by the wall clock, and the other times are awake time."""
 
     pid: int | None = None
     exit_code: int | None = None
@@ -76,6 +78,7 @@ class Record(msgspec.Struct, kw_only=True):
     restart_at: float | None = None
     restart_pause: float = 0.0
     last_output: tuple[str, str] = ("", "")  # The ends of stdout and stderr, of the last run that ended.
+    survivors: tuple[str, ...] = ()
 
 
 class Monitor(msgspec.Struct):
@@ -114,18 +117,18 @@ class Monitor(msgspec.Struct):
     def name(self) -> str:
         return f"{self.id} ({one_line(self.spec.description)})"
 
-    def result(self, output: tuple[str, str]) -> Json:
+    def result(self, awake: AwakeClock, output: tuple[str, str]) -> Json:
         """For the judge of a goal."""
         kept = ("id", "state", "exitCode", "signal", "matches", "startedAt", "endedAt")
         return {
-            **{key: value for key, value in self.shown().items() if key in kept},
+            **{key: value for key, value in self.shown(awake).items() if key in kept},
             "description": one_line(self.spec.description, 500),
             "command": one_line(self.spec.command, 500),
             "stdout": harmless(output[0][-RESULT_OUTPUT:]),
             "stderr": harmless(output[1][-RESULT_OUTPUT:]),
         }
 
-    def shown(self, lines_of_this_run: int = 0) -> Json:
+    def shown(self, awake: AwakeClock, lines_of_this_run: int = 0) -> Json:
         spec, record = self.spec, self.record
         return {
             "id": self.id,
@@ -139,7 +142,7 @@ class Monitor(msgspec.Struct):
             "lines": record.lines + lines_of_this_run,
             "matches": record.matches,
             "startedAt": iso(spec.started_at),
-            "deadline": iso_or_none(spec.deadline),
+            "deadline": iso_or_none(spec.deadline and awake.to_wall(spec.deadline)),
             "endedAt": iso_or_none(record.ended_at),
             "cwd": spec.cwd,
             "persistent": spec.deadline is None,
@@ -149,5 +152,6 @@ class Monitor(msgspec.Struct):
             "wakesWhen": spec.triggers,
             "deliverTo": self.target_id,
             "restarts": record.restarts,
-            "restartAt": iso_or_none(record.restart_at),
+            "restartAt": iso_or_none(record.restart_at and awake.to_wall(record.restart_at)),
+            "survivors": record.survivors,
         }

@@ -1,8 +1,12 @@
 """The options of `monitor start`, and their rules."""
 
+from collections.abc import Iterable
+
 from monitord import patterns
+from monitord.awake import AwakeClock
 from monitord.clock import HOUR, MINUTE, parse_duration
 from monitord.errors import Invalid
+from monitord.masking import mask
 from monitord.monitors import matcher
 from monitord.monitors.model import Spec
 from monitord.sessions.operations import ForSession, check_command, check_text
@@ -31,6 +35,7 @@ class Start(ForSession, frozen=True):
     kill_after: str = "2s"
     no_line_buffer: bool = False
     deliver_to: str | None = None
+    no_sandbox: bool = False
 
 
 def _timeout(params: Start) -> float | None:
@@ -53,7 +58,14 @@ def _timeout(params: Start) -> float | None:
     return seconds
 
 
-def to_spec(params: Start, cwd: str, now: float, conversation_id: str | None) -> Spec:
+def to_spec(
+    params: Start,
+    cwd: str,
+    now: float,
+    awake: AwakeClock,
+    conversation_id: str | None,
+    secrets: Iterable[str],
+) -> Spec:
     on_line = tuple(dict.fromkeys([params.on_line] if isinstance(params.on_line, str) else params.on_line))
     if len(on_line) > MAX_PATTERNS:
         raise Invalid(f"A monitor has at most {MAX_PATTERNS} --on-line patterns.", "Join some with |.")
@@ -71,14 +83,16 @@ def to_spec(params: Start, cwd: str, now: float, conversation_id: str | None) ->
     if (kill_after := parse_duration(params.kill_after, "--kill-after")) > HOUR:
         raise Invalid("--kill-after is at most 1 hour.")
     command, timeout = check_command(params.command, "--command"), _timeout(params)
+    description = params.description and check_text(params.description, "--description", 4096)
     return Spec(
         command=command,
-        description=check_text(params.description, "--description", 4096)
-        if params.description
-        else one_line(command, 100),
+        # Notices quote it, and may do so after a reboot, when the caller's secrets are no longer known.
+        description=mask(description, secrets)
+        if description
+        else one_line(mask(command[:4096], secrets), 100),
         cwd=cwd,
         started_at=now,
-        deadline=None if timeout is None else now + timeout,
+        deadline=None if timeout is None else awake.now() + timeout,
         restart=params.restart,
         on_line=on_line,
         match_stderr=params.match_stderr,
@@ -90,6 +104,7 @@ def to_spec(params: Start, cwd: str, now: float, conversation_id: str | None) ->
         kill_after=kill_after,
         line_buffer=not params.no_line_buffer,
         conversation_id=conversation_id,
+        no_sandbox=params.no_sandbox,
     )
 
 

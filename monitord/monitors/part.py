@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from monitord.errors import NotFound, Refused
+from monitord.masking import secrets_in
 from monitord.monitors import model, options
 from monitord.monitors.model import Monitor, Record
 from monitord.monitors.options import Start
+from monitord.monitors.reports import confinement_of
 from monitord.monitors.watch import Watch
 from monitord.sessions import outlook
 from monitord.sessions.caller import Caller
@@ -57,7 +59,7 @@ class Monitors(Part):
                         monitor.session_id, "monitor.resumed", monitorId=monitor.id, pid=monitor.record.pid
                     )
         for monitor in monitors:
-            core.spawn(Watch(core, monitor).run)
+            Watch(core, monitor).spawn()
 
     def waiting_on(self, session_id: str) -> Iterable[Wait]:
         for monitor in self._where("target_id = ? AND state = 'running'", session_id):
@@ -67,7 +69,7 @@ class Monitors(Part):
                     "monitor",
                     monitor.id,
                     why,
-                    monitor.spec.deadline,
+                    monitor.spec.deadline and self.core.awake.to_wall(monitor.spec.deadline),
                     bounded=monitor.spec.deadline is not None,
                 )
 
@@ -80,7 +82,7 @@ class Monitors(Part):
             if job := self.core.jobs.known.get(monitor.id):
                 stdout, stderr = job.progress.stdout.tail, job.progress.stderr.tail
                 output = stdout.decode(errors="replace"), stderr.decode(errors="replace")
-            yield monitor.result(output)
+            yield monitor.result(self.core.awake, output)
 
     def busy(self, session_id: str) -> bool:
         return bool(
@@ -113,7 +115,9 @@ class Monitors(Part):
 
     def _shown(self, monitor: Monitor) -> Json:
         job = self.core.jobs.known.get(monitor.id)
-        return monitor.shown(job.progress.lines if job else 0)
+        shown = monitor.shown(self.core.awake, job.progress.lines if job else 0)
+        confined = monitor.spec.restart and monitor.state == "running"
+        return {**shown, "sandbox": confinement_of(self.core, monitor).to_json() if confined else None}
 
     def _check_room(self) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -136,16 +140,20 @@ class Monitors(Part):
             target = sessions.check_open(sessions.controlled(params.deliver_to, caller, remote=True))
         own = sessions.of_caller(caller)
         conversation_id = core.turns.conversation((own or session).id)
-        spec = options.to_spec(
-            params, caller.directory(params.cwd, session.cwd), core.clock.now(), conversation_id
-        )
+        cwd, secrets = caller.directory(params.cwd, session.cwd), secrets_in(caller.env or {})
+        spec = options.to_spec(params, cwd, core.clock.now(), core.awake, conversation_id, secrets)
         self._check_room()
         monitor = Monitor(new_id("mon"), session.id, target.id, "running", spec, Record())
+        confinement_warnings = confinement_of(core, monitor).check()
         watch = Watch(core, monitor)
         await watch.launch(monitor, caller.env, first=True)
-        core.spawn(watch.run)
+        watch.spawn()
         warnings = outlook.warnings(core, target, caller) if spec.triggers else []
-        return {**monitor.shown(), "hints": options.doubts(spec), "warnings": warnings}
+        return {
+            **self._shown(monitor),
+            "hints": options.doubts(spec),
+            "warnings": confinement_warnings + warnings,
+        }
 
     @operation("sessions.monitor.list")
     def list_monitors(self, params: List, caller: Caller) -> list[Json]:

@@ -28,7 +28,7 @@ class Watch:
         self._core = core
         self.id = monitor.id
         self._spec = monitor.spec
-        self._last_output = core.clock.now()
+        self._last_output = core.awake.now()
         self._adopt(monitor)
 
     def _adopt(self, monitor: Monitor) -> None:
@@ -58,11 +58,12 @@ class Watch:
             **core.environments.for_command(monitor.session_id, self.id, env),
             "MONITORD_MONITOR_ID": self.id,
         }
-        monitor.record.pid, monitor.record.run_started_at = None, core.clock.now()
+        command = Command(spec.command, spec.cwd, variables, line_buffered=spec.line_buffer)
+        command = reports.confinement_of(core, monitor).apply(command)
+        monitor.record.pid, monitor.record.run_started_at = None, core.awake.now()
         with ledger.transaction():
             (monitor.insert if first else monitor.save)(ledger)
-            if spec.restart:
-                core.environments.remember(self.id, monitor.session_id, env)
+            core.environments.remember(self.id, monitor.session_id, env)
             job.insert()
             core.changed(monitor.target_id)
 
@@ -77,7 +78,7 @@ class Watch:
                     core.changed(session_id)
 
         try:
-            job.launch(Command(spec.command, spec.cwd, variables, line_buffered=spec.line_buffer))
+            job.launch(command)
             if not (pid := await job.started()):
                 job.check_ran()
                 raise NeverRan
@@ -94,13 +95,22 @@ class Watch:
     def _announce(self, pid: int) -> None:
         with self._editing() as monitor:
             monitor.record.pid = pid
-            shown = monitor.shown()
+            shown = monitor.shown(self._core.awake)
             facts = {
                 key: shown[key] for key in ("description", "command", "pid", "deadline", "onLine", "restarts")
             }
             self._core.logs.emit(monitor.session_id, "monitor.started", monitorId=self.id, **facts)
 
-    async def run(self) -> None:
+    def spawn(self) -> None:
+        self._core.spawn(self._run, give_up=self._give_up)
+
+    def _give_up(self, cause: str) -> None:
+        self._core.timer.cancel(self)
+        self.end(
+            Ending(None, "lost", "", "", {}, cause=f"monitord could not go on with it ({cause})"), last=True
+        )
+
+    async def _run(self) -> None:
         core = self._core
         while (monitor := Monitor.find(core.ledger, self.id)) and monitor.state == "running":
             if job := core.jobs.known.get(self.id):
@@ -112,25 +122,28 @@ class Watch:
                         job.finish()
                     continue
                 if self._spec.on_silence and not job.child and job.attach() and job.child:
-                    self._last_output = core.clock.now() - job.child.silent_for()
+                    self._last_output = max(core.awake.now() - job.child.silent_for(), core.clocks.jumped_at)
                 del monitor  # Hundreds of these tasks may sit idle for days.
                 self._await_silence()
                 ending = await job.follow(self._read, self._heard if self._spec.on_silence else None)
                 core.timer.cancel(self)
                 await core.persist(self.end, ending)
-            elif (restart_at := monitor.record.restart_at or 0) > core.clock.now():
-                with core.timer.move_on_at(restart_at):
+            elif (restart_at := monitor.record.restart_at or 0) > core.awake.now():
+                with core.timer.move_on_at(restart_at, awake=True):
                     await core.next_change(monitor.session_id)
+            elif core.holds.reason(monitor.session_id, self._spec.command, self.id):
+                await core.next_change(monitor.session_id)
             else:
                 await self._restart(monitor)
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: Ending, *, last: bool = False) -> None:
+        """Record the end of a run. After the `last`, the command is not restarted."""
         with self._editing(sync=True) as monitor:
             lines = 0
             if job := self._core.jobs.known.get(self.id):
                 lines = job.progress.lines
                 job.finish()
-            reports.end(self._core, monitor, ending, lines)
+            reports.end(self._core, monitor, ending, lines, last=last)
 
     async def _restart(self, monitor: Monitor) -> None:
         core, record = self._core, monitor.record
@@ -195,7 +208,7 @@ class Watch:
         return found, {"matched": bool(found.lines or not data), "edge": block.data[-_OVERLAP - 1 : -1].hex()}
 
     def _heard(self) -> None:
-        self._last_output = self._core.clock.now()
+        self._last_output = self._core.awake.now()
         if self._quiet:
             with self._editing() as monitor:
                 monitor.record.quiet = False
@@ -205,8 +218,8 @@ class Watch:
         if not self._spec.on_silence or self._quiet:
             return
         core, job = self._core, self._core.jobs.known.get(self.id)
-        if (due := self._last_output + self._spec.on_silence) > core.clock.now():
-            core.timer.set(self, due, self._await_silence)
+        if (due := self._last_output + self._spec.on_silence) > core.awake.now():
+            core.timer.set(self, due, self._await_silence, awake=True)
         elif job and not job.progress.reason:
             with self._editing(sync=True) as monitor:
                 reports.silence(core, monitor)

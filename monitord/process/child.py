@@ -1,5 +1,6 @@
 """A command under its wrapper, whether this daemon started it or an earlier one did."""
 
+import operator
 import os
 import shutil
 import signal
@@ -9,7 +10,8 @@ from contextlib import ExitStack, suppress
 import anyio
 
 from monitord.process import launch, tree
-from monitord.process.launch import Command
+from monitord.process.launch import Command, Insist
+from monitord.process.platform import LISTS_CHILDREN
 from monitord.process.spawner import Spawner
 from monitord.process.spool import Spool, resize_pipe
 
@@ -32,13 +34,32 @@ def _delete(folder: str) -> None:
         shutil.rmtree(folder)
 
 
+def _read_status(folder: str) -> tuple[list[int], dict[str, str]]:
+    """The numbers that the wrapper has written, and the spawner's remarks by their first words."""
+    with open(f"{folder}/status", "rb", buffering=0) as file:
+        lines = file.read().decode(errors="replace").split("\n")[:-1]
+    remarks = dict(line.partition(" ")[::2] for line in lines if not line.isdigit())
+    return [int(line) for line in lines if line.isdigit()], remarks
+
+
+def home_of_wrapper(folder: str) -> str | None:
+    """The state folder of the live wrapper that a job's folder names."""
+    import psutil
+
+    with suppress(OSError, IndexError, psutil.Error):
+        if tree.is_wrapper(wrapper := _read_status(folder)[0][0], os.path.basename(folder)):
+            return psutil.Process(wrapper).environ().get("MONITORD_HOME")
+    return None
+
+
 class Child:
     __slots__ = (
         "_bell",
+        "_waiting",
         "folder",
         "found_ended",
         "pid",
-        "problem",
+        "remarks",
         "running",
         "spools",
         "status",
@@ -52,7 +73,9 @@ class Child:
         self.status: int | None = None
         self.running = True  # False once the command has ended or its wrapper is gone.
         self.found_ended = False  # It was over before this daemon looked.
-        self.problem = ""  # Why the wrapper could not be started, if that is known.
+        # `failed` has the errno and the reason if the wrapper could not be started, and `unmet` the limits it lacks.
+        self.remarks: dict[str, str] = {}
+        self._waiting: anyio.CancelScope | None = None
         self.spools: dict[str, Spool] = {}
         names = [name.partition(".") for name in os.listdir(folder)]
         with ExitStack() as undo:
@@ -64,10 +87,11 @@ class Child:
             undo.pop_all()
 
     @classmethod
-    def start(cls, folder: str, command: Command, spawner: Spawner) -> Child:
+    def start(cls, folder: str, command: Command, spawner: Spawner, insist: Insist = operator.call) -> Child:
+        command = launch.as_launched(command, os.path.basename(folder), spawner.home)
         with ExitStack() as undo:
             undo.callback(_delete, folder)
-            launch.prepare(folder, command)
+            launch.prepare(folder, command, insist)
             child = cls(folder)
             undo.callback(child.close)
             resize_pipe(child._bell, 4096)
@@ -77,9 +101,9 @@ class Child:
 
     @classmethod
     def attach(cls, folder: str) -> Child | None:
-        """Pick up the command in `folder`. None means that it surely never ran."""
+        """Pick up the command in `folder`. None means that it never ran, or that someone has deleted its files."""
         if os.path.exists(f"{folder}/status"):
-            with ExitStack() as undo:
+            with suppress(FileNotFoundError), ExitStack() as undo:
                 child = cls(folder)
                 undo.callback(child.close)
                 child.refresh()
@@ -96,11 +120,9 @@ class Child:
         with suppress(BlockingIOError):
             while held:
                 held = bool(os.read(self._bell, 16))
-        with suppress(FileNotFoundError), open(f"{self.folder}/status", "rb", buffering=0) as file:
-            lines = file.read().split(b"\n")[:-1]
-            numbers = [int(line) for line in lines if line.isdigit()]
+        with suppress(FileNotFoundError):
+            numbers, self.remarks = _read_status(self.folder)
             self.wrapper, self.pid, self.status = [*numbers, None, None, None][:3]
-            self.problem = "" if numbers else b"".join(lines).decode(errors="replace")
         self.running = held and self.status is None
 
     def silent_for(self) -> float:
@@ -110,11 +132,32 @@ class Child:
         written = max(os.lstat(f"{self.folder}/{name}").st_mtime for name in os.listdir(self.folder))
         return max(time.time() - written, 0.0)
 
-    async def changed(self) -> None:
-        await anyio.wait_readable(self._bell)
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.folder)
 
-    async def end_tree(self, grace: float) -> None:
-        await tree.end(self.wrapper, os.path.basename(self.folder), grace)
+    async def changed(self, within: float | None = None) -> None:
+        """Return when `refresh` may have news."""
+        with anyio.move_on_after(within) as self._waiting:
+            await anyio.wait_readable(self._bell)
+
+    def nudge(self) -> bool:
+        """Mend what would keep the command's end from being noticed. False if its folder has been deleted."""
+        if self.running and not self.pid:
+            tree.send(tree.starting(self.name), signal.SIGCONT)
+        elif self.wrapper and tree.is_wrapper(self.wrapper, self.name):
+            tree.send([self.wrapper], signal.SIGCONT)
+        elif self._waiting:  # On macOS, a FIFO whose last writer is killed wakes no reader.
+            self._waiting.cancel()
+        return os.path.exists(f"{self.folder}/status")
+
+    async def members(self) -> list[int]:
+        return await tree.members(self.wrapper, self.name)
+
+    async def end_tree(self, grace: float) -> list[int]:
+        """Returns the processes that live on."""
+        self.nudge()
+        return await tree.end(self.wrapper, self.name, grace)
 
     def close(self) -> None:
         """Let go of the command, and leave it to the next daemon."""
@@ -135,10 +178,22 @@ class Child:
             self.close()
 
     def remove(self) -> None:
-        """End the wrapper and delete the folder."""
-        self.kill_wrapper()
+        """Delete the folder and end the wrapper, or have it end with the last of what the command has left."""
+        if not self._let_linger():
+            self.kill_wrapper()
         _delete(self.folder)
 
+    def _let_linger(self) -> bool:
+        wrapper = self.wrapper if LISTS_CHILDREN and self.status is not None else None
+        if wrapper and tree.is_wrapper(wrapper, self.name) and tree.descendants(wrapper, self.name):
+            with (
+                suppress(OSError),
+                open(os.open(f"{self.folder}/release", os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo,
+            ):
+                fifo.write(b"\n")
+                tree.send([wrapper], signal.SIGCONT)
+                return True
+        return False
+
     def kill_wrapper(self) -> None:
-        if self.wrapper and tree.is_wrapper(self.wrapper, os.path.basename(self.folder)):
-            tree.send([self.wrapper], signal.SIGKILL)
+        tree.kill_wrapper(self.wrapper, self.name)

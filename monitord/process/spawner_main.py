@@ -8,16 +8,59 @@ import _socket as socket
 import ctypes
 import marshal
 import os
+import resource
 import struct
 import sys
 
 _LENGTH = struct.Struct("Q")
 _DESCRIPTORS = struct.Struct("3i")
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl if sys.argv[2:] == ["subreapers"] else None
+_prctl = ctypes.CDLL(None).prctl if sys.argv[1:] == ["subreapers"] else None
 
 
-def _become(fds: tuple[int, ...], argv: list[bytes], env: dict[bytes, bytes], cwd: bytes) -> None:
+def _tell(report: bytes, line: str) -> None:
+    try:
+        with open(report, "ab", buffering=0) as file:
+            file.write(line.encode() + b"\n")
+    except OSError:
+        return
+
+
+def _set_limit(name: str, value: str) -> bool:
+    """Returns whether the caller's limit now holds. If not, it is as near to that as this process may go."""
+    if name == "nice":
+        os.setpriority(os.PRIO_PROCESS, 0, int(value))
+    elif name == "cpus":
+        mask = int(value, 16)
+        getattr(os, "sched_setaffinity")(0, [cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1])  # noqa: B009
+    else:
+        kind, (soft, hard) = getattr(resource, f"RLIMIT_{name}"), map(int, value.split(":"))
+        try:
+            resource.setrlimit(kind, (soft, hard))
+        except ValueError:  # Only root may raise a hard limit.
+            most = resource.getrlimit(kind)[1]
+            fits = soft != resource.RLIM_INFINITY and soft <= most
+            resource.setrlimit(kind, (soft if fits else most, most))
+            return fits
+    return True
+
+
+def _set_limits(limits: str, report: bytes) -> None:
+    """`limits` is in the form that `monitord.limits` gives."""
+    unmet = []
+    for word in limits.split():
+        try:
+            met = _set_limit(*word.split("="))
+        except OSError, ValueError, TypeError, AttributeError, OverflowError:
+            met = False
+        unmet += [word.partition(":")[0]] * (not met)
+    if unmet:
+        _tell(report, f"unmet {' '.join(unmet)}")
+
+
+def _become(
+    fds: tuple[int, ...], argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, report: bytes
+) -> None:
     os.setsid()
     if _prctl:
         _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -28,6 +71,7 @@ def _become(fds: tuple[int, ...], argv: list[bytes], env: dict[bytes, bytes], cw
     if umask := env.pop(b"MONITORD_UMASK", None):
         os.umask(int(umask, 8))
     os.chdir(cwd)
+    _set_limits(env.pop(b"MONITORD_LIMITS", b"").decode(), report)
     os.execve(argv[0], argv, env)
 
 
@@ -37,12 +81,9 @@ def _start(
     spawner = os.getpid()
     try:
         if not os.fork():
-            _become(fds, argv, env, cwd)
+            _become(fds, argv, env, cwd, report)
     except (OSError, ValueError) as error:
-        from contextlib import suppress
-
-        with suppress(OSError), open(report, "a") as file:
-            print(getattr(error, "strerror", error), file=file)
+        _tell(report, f"failed {getattr(error, 'errno', 0)} {getattr(error, 'strerror', error)}")
     finally:
         if os.getpid() != spawner:
             os._exit(127)

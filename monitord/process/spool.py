@@ -5,11 +5,13 @@ sizes alone say how much has arrived, and a file is deleted once its lines are s
 """
 
 import array
+import errno
 import fcntl
 import os
 import termios
 from contextlib import suppress
 
+from monitord.paths import private
 from monitord.process.platform import LINUX
 
 SEGMENT = 1 << 20
@@ -28,13 +30,14 @@ def resize_pipe(fd: int, size: int) -> None:
 
 
 class Spool:
-    __slots__ = ("_first", "_prefix", "_unsaved", "end", "fd", "writers")
+    __slots__ = ("_first", "_prefix", "_splices", "_unsaved", "end", "fd", "writers")
 
     def __init__(self, folder: str, stream: str, numbers: list[int]) -> None:
         """Open the FIFO `stream` in `folder`, which already holds the segments with these numbers."""
         self._prefix = os.path.join(folder, stream)
         self._first = min(numbers, default=0)
         self._unsaved = b""
+        self._splices = LINUX
         self.end = (
             max(numbers) * SEGMENT + os.stat(f"{self._prefix}.{max(numbers)}").st_size if numbers else 0
         )
@@ -63,7 +66,14 @@ class Spool:
     def read(self, offset: int) -> bytes:
         """The stream from `offset`: what the spool holds there, or else what the FIFO holds now."""
         number, within = divmod(offset, SEGMENT)
-        fd = os.open(f"{self._prefix}.{number}", os.O_RDWR | os.O_CREAT, 0o600)
+        path = f"{self._prefix}.{number}"
+        try:
+            fd = private(path, os.O_RDWR | os.O_CREAT)
+        except (
+            FileNotFoundError
+        ):  # Someone has deleted the job's folder. What the command has printed is still logged.
+            os.makedirs(os.path.dirname(path), 0o700)
+            fd = private(path, os.O_RDWR | os.O_CREAT)
         try:
             if offset == self.end:
                 self._pull(fd, within, min(READ_SIZE, SEGMENT - within))
@@ -73,7 +83,7 @@ class Spool:
 
     def _pull(self, fd: int, at: int, most: int) -> None:
         try:
-            if LINUX:  # One step, so the bytes are always in the FIFO or in the file.
+            if self._splices:  # One step, so the bytes are always in the FIFO or in the file.
                 moved = os.splice(self.fd, fd, most, offset_dst=at, flags=os.SPLICE_F_NONBLOCK)
             else:
                 self._unsaved = self._unsaved or os.read(self.fd, most)
@@ -81,6 +91,16 @@ class Spool:
                 self._unsaved = self._unsaved[moved:]
         except BlockingIOError:
             return
+        except OSError as error:
+            if not self._splices or error.errno not in (
+                errno.EINVAL,
+                errno.ENOSYS,
+                errno.EOPNOTSUPP,
+                errno.EPERM,
+            ):
+                raise
+            self._splices = False  # The file system, or a filter on system calls, does not allow it.
+            return self._pull(fd, at, most)
         self.end += moved
         self.writers = moved > 0
         if moved > _SMALL_PIPE // 2 and not self.grown and len(_grown) < _MOST_GROWN:

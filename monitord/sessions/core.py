@@ -1,20 +1,22 @@
-"""What every part of a daemon shares, and the supervision of its tasks."""
+"""What every part of a daemon shares."""
 
-import errno
-import sqlite3
-import traceback
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 
 from monitord.clock import DAY, HOUR, Clock
 from monitord.errors import Invalid
 from monitord.paths import Paths
+from monitord.process.keeper import Keeper
+from monitord.process.launch import check_fifos
 from monitord.sessions import model
+from monitord.sessions.clocks import Clocks
+from monitord.sessions.copies import Copies
 from monitord.sessions.environments import Environments
+from monitord.sessions.holds import Holds
 from monitord.sessions.jobs import Jobs
 from monitord.sessions.notices import Notices
 from monitord.sessions.operations import Operations
@@ -22,6 +24,7 @@ from monitord.sessions.part import Part
 from monitord.sessions.queue import Queue
 from monitord.sessions.runners import ExecRunner, Runner
 from monitord.sessions.store import Sessions
+from monitord.sessions.supervisor import Supervisor
 from monitord.sessions.targets import Targets
 from monitord.sessions.turns import Turns
 from monitord.storage.config import ConfigFile
@@ -30,51 +33,62 @@ from monitord.storage.logs import Logs
 from monitord.storage.views import Views
 from monitord.timer import Timer
 
-
-def describe_storage_error(error: BaseException) -> str:
-    number = getattr(error, "errno", None)
-    if number in (errno.ENOSPC, errno.EDQUOT) or getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL:
-        return "the disk is full"
-    if number in (errno.EMFILE, errno.ENFILE):
-        return "the daemon is out of file descriptors"
-    vague = getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
-    return f"{error} (is the disk full?)" if vague else str(error)
+_PATROL_EVERY = 2.5  # A little less than the timer waits when idle, so that patrols wake nothing.
 
 
-class Core:
-    tasks: TaskGroup  # Set by the host, before `start`.
-
-    def __init__(self, paths: Paths, clock: Clock) -> None:
+class Core(Supervisor):
+    def __init__(
+        self, paths: Paths, clock: Clock, config: ConfigFile | None = None, *, embedded: bool = False
+    ) -> None:
+        super().__init__()
+        check_fifos(paths.home)
+        self.embedded = embedded
+        self.keeper = Keeper(paths)
         self.paths = paths
         self.clock = clock
         self.started_at = clock.now()
+        # Each looks for what someone may have deleted or stopped, and mends it. They run every few seconds.
+        self.patrols: list[Callable[[], object]] = []
+        self._patrolled_at = time.monotonic()
         self.parts: list[Part] = []
         self.runners: dict[str, Runner] = {"exec": ExecRunner()}
         self.evaluators: Mapping[str, Callable[..., Any]] = {}  # Python goal evaluators, from `open_host`.
         self.operations = Operations()
         self.targets = Targets()
         self._watchers: dict[str, anyio.Event] = {}
-        self._reported: dict[str, float] = {}
         self.timer = Timer(clock, self.report)
-        self.config = ConfigFile(paths.config, self._config_mistake)
+        self.awake = self.timer.awake
+        self.config = config or ConfigFile(paths.config)
+        self.config.on_mistake = self._config_mistake
         self.ledger = Ledger(paths.ledger, self.report)
         try:
             self.ledger.migrate("sessions", model.MIGRATIONS)
+            self.clocks = Clocks(self.ledger, clock, self.awake, self._queue_moved)
             self.logs = Logs(paths, self.ledger, clock, self.timer, self.config)
             self.logs.on_trim = self._log_trimmed
             self.views = Views(paths, self.ledger)
             self.environments = Environments(self)
-            self.jobs = Jobs(self)
             self.notices = Notices(self)
+            self.holds = Holds(self)
+            self.copies = Copies(self)
             self.sessions = Sessions(self)
             self.queue = Queue(self)
             self.turns = Turns(self)
+            self._begin_for_logs, self.ledger.on_begin = self.ledger.on_begin, self._on_begin
+            self.environments.restore(self.keeper.inherit())
+            self.copies.check()
+            self.jobs = Jobs(self)
         except BaseException:
+            self.keeper.close()
             self.ledger.close()
             raise
 
+    def _on_begin(self) -> None:
+        self._begin_for_logs()
+        self.clocks.on_begin()
+
     def start(self) -> None:
-        self.spawn(self.timer.run)
+        self.spawn(self.timer.run, self._each_round)
         self.spawn(self.views.run)
         self.spawn(self.notices.deliver)
         self.jobs.start()
@@ -85,10 +99,24 @@ class Core:
                 self.views.touch_all(session_id)  # The last daemon may have died with its views behind.
             if closed_at is None:
                 self.changed(session_id)
+        self.patrols += [self.keeper.mend, self.jobs.patrol]
+        with suppress(OSError):  # The patrol tries again.
+            self.keeper.start()  # Last, so that the earlier keeper goes on trying if this daemon cannot start.
+
+    def _each_round(self) -> None:
+        self.clocks.look_for_jump()
+        if time.monotonic() - self._patrolled_at >= _PATROL_EVERY:
+            self._patrolled_at = time.monotonic()
+            for patrol in self.patrols:
+                try:
+                    patrol()
+                except Exception as error:
+                    self.report(error)
 
     def close(self) -> None:
         self.logs.close()
         self.jobs.close()
+        self.keeper.close(kill=self.jobs.closing)
         self.ledger.close()
 
     def part[P: Part](self, kind: type[P]) -> P:
@@ -114,52 +142,14 @@ class Core:
             self._watchers[session_id] = anyio.Event()
         await self._watchers[session_id].wait()
 
-    def spawn[*Args](self, function: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
-        """Run a task until it returns. If it raises it is run again, so it must pick up from the ledger."""
-        self.tasks.start_soon(self._supervise, function, args, name=getattr(function, "__qualname__", None))
+    def record_error(self, kind: str, text: str, trace: str) -> None:
+        with self.ledger.transaction():
+            self.logs.emit(None, "trace", kind="daemon/error", payload={"traceback": trace})
+            self.notices.add(None, kind, text, once=kind, again_after=HOUR)
 
-    async def _supervise(self, function: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> None:
-        pause = 0.25
-        while True:
-            try:
-                await function(*args)
-                return
-            except Exception as error:
-                pause = min(pause * 2, 2 if self.report(error) else 60)
-            await anyio.sleep(pause)
-
-    async def persist[*Args, T](self, function: Callable[[*Args], T], *args: *Args) -> T:
-        """Call something that writes, and if the disk is full, wait and call it again until it is not."""
-        while True:
-            try:
-                return function(*args)
-            except STORAGE_ERRORS as error:
-                self.report(error)
-            await anyio.sleep(0.5)
-
-    def report(self, error: Exception) -> bool:
-        """Tell a person of an error that no caller will see. Returns whether it is one that passes by itself."""
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        passing = isinstance(error, STORAGE_ERRORS)
-        cause = describe_storage_error(error) if passing else f"{type(error).__name__}: {error}"[:300]
-        now = self.clock.now()
-        if abs(now - self._reported.get(cause, 0)) > HOUR:
-            self._reported = {**dict(list(self._reported.items())[-100:]), cause: now}
-            trace = "".join(traceback.format_exception(error))
-            text = f"monitord had to pause work because {cause}. It goes on when it can, and drops nothing."
-
-            def record() -> None:
-                with self.ledger.transaction():
-                    self.logs.emit(None, "trace", kind="daemon/error", payload={"traceback": trace})
-                    if passing:
-                        self.notices.add(None, "storage", text, once="storage", again_after=HOUR)
-                    else:
-                        bug = f"monitord hit a bug ({cause}). The traceback is in `monitord logs --daemon`."
-                        self.notices.add(None, "bug", bug, once="bug", again_after=HOUR)
-
-            self.timer.set(("report", cause), 0, record)
-        return passing
+    def _queue_moved(self, session_id: str) -> None:
+        self.views.touch("queues", session_id)
+        self.changed(session_id)
 
     def _config_mistake(self, mistake: Invalid) -> None:
         text = f"{mistake.cause} {mistake.fix or ''} Until that is mended, the earlier settings hold."

@@ -3,7 +3,7 @@
 A job outlives the daemon: its plan and its progress are in the ledger, and its command is under a wrapper.
 """
 
-import os
+import errno
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,6 +13,8 @@ import anyio.lowlevel
 import msgspec
 from msgspec.structs import replace
 
+from monitord.clock import DAY
+from monitord.process import tree
 from monitord.process.child import Child, signal_name
 from monitord.process.launch import Command
 from monitord.process.lines import MAX_LINE
@@ -25,6 +27,12 @@ if TYPE_CHECKING:
     from monitord.sessions.core import Core
 
 UNSWEPT = "job_turn"  # Starts the name of a turn's job, which has no `sweep`. Its folder alone then tells.
+_LATE_OUTPUT, _ALL_LATE_OUTPUT = (
+    1.0,
+    5.0,
+)  # How long output gets to arrive after the exit: since the last, and in all.
+_START_POLL = 0.25
+_DELETED = "its files in the state folder were deleted"
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,7 +40,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     boot: str = msgspec.field(default_factory=boot_id)
     session_id: str | None = None
     source: str | None = None  # The monitor or message under which its output is logged, if it is.
-    deadline: float | None = None
+    deadline: float | None = None  # In awake time.
     grace: float = 2.0  # From TERM to KILL.
     sweep: bool = True  # Its own exit also ends what it left in the background.
     tail: int = 4096  # How many of each stream's last bytes to keep.
@@ -46,6 +54,9 @@ class Ending(NamedTuple):
     stderr: str
     memo: Json
     unseen: bool = False  # It was lost while no daemon ran, as in a reboot.
+    cause: str | None = None  # Why it was lost, if that is known. It completes "… because".
+    swept: tuple[str, ...] = ()  # What it had left in the background, and monitord ended.
+    survivors: tuple[str, ...] = ()  # What monitord could not end.
 
     @property
     def signal(self) -> str | None:
@@ -55,7 +66,8 @@ class Ending(NamedTuple):
     def summary(self) -> str:
         """Completes "The command …"."""
         if self.reason == "lost":
-            return "was lost, as in a reboot, so its exit code is unknown"
+            why = f" because {self.cause}" if self.cause else ", as in a reboot"
+            return f"was lost{why}, so its exit code is unknown"
         if self.reason:
             return "reached its timeout and was killed" if self.reason == "timeout" else "was stopped"
         if self.signal:
@@ -66,9 +78,14 @@ class Ending(NamedTuple):
 class NeverRan(OSError):
     """The wrapper died before it started the command."""
 
-    def __init__(self, problem: str = "") -> None:
+    def __init__(self, failure: str | None = None) -> None:
+        """`failure` is what the spawner said: an errno, and its text."""
+        number, _, problem = (failure or f"{errno.EAGAIN} ").partition(" ")
         guess = "it died at once; is the disk or the process table full?"
-        super().__init__(f"a command's shell could not be started ({problem or guess})")
+        super().__init__(int(number), f"a command's shell could not be started ({problem or guess})")
+
+    def __str__(self) -> str:
+        return str(self.strerror)
 
 
 class Job:
@@ -98,20 +115,36 @@ class Job:
 
     def may_launch(self) -> bool:
         """Whether the command is wanted and surely never ran. A power cut may wipe the signs that it did."""
-        return not self.attach() and not self.progress.reason and self.plan.boot == boot_id()
+        if self.attach() or self.progress.reason or self.progress.wrapper:
+            return False
+        return self.plan.boot == boot_id() and not self.core.copies.holds(self.plan.session_id)
 
     def launch(self, command: Command) -> None:
         """Start the command. An OSError means that it did not run."""
-        os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
         self.child = Child.start(self.folder, command, self.core.jobs.spawner)
 
     async def started(self) -> int | None:
         """The command's pid, or None if its wrapper died first."""
-        assert self.child
-        while self.child.running and not self.child.pid:
-            await self.child.changed()
-            await self.core.persist(self.child.refresh)
-        return self.child.pid
+        child = self.child
+        assert child
+        while child.running and not child.pid:
+            await child.changed(_START_POLL)  # On macOS, a wrapper that dies rings no bell.
+            await self.core.persist(child.refresh)
+        if child.wrapper and not self.progress.wrapper:
+            with suppress(*STORAGE_ERRORS), self.core.ledger.transaction(sync=False):
+                self.save(replace(self.progress, wrapper=child.wrapper))
+                self._tell_of_unmet_limits(child.remarks.get("unmet"))
+        return child.pid
+
+    def _tell_of_unmet_limits(self, unmet: str | None) -> None:
+        if unmet:
+            text = (
+                f"A command could not be given its caller's limits ({unmet}), because the daemon was started under"
+                " tighter ones. Run `monitord daemon restart` in a shell that has the limits you want."
+            )
+            self.core.notices.add(
+                self.plan.session_id, "limits", text, once=f"limits {unmet}", again_after=DAY
+            )
 
     def check_ran(self) -> None:
         """Once `started` has returned: raise NeverRan if it is so, and let the next try launch the command."""
@@ -119,7 +152,7 @@ class Job:
             self.child, self._drained = None, False
             child.release()
             child.remove()
-            raise NeverRan(child.problem)
+            raise NeverRan(child.remarks.get("failed"))
 
     def insert(self) -> None:
         """Put the job in the ledger, so that the next daemon picks it up. Call in a transaction."""
@@ -146,6 +179,20 @@ class Job:
             self.save(replace(self.progress, reason=reason))
         self.core.ledger.after_commit(self.interrupt)
 
+    def patrol(self) -> None:
+        """Look after the command, in case someone has stopped its wrapper or deleted its folder."""
+        if self.child and not self.child.nudge() and not self.progress.reason:
+            self._note(reason="lost", cause=_DELETED)
+            self.interrupt()
+
+    def postpone(self, seconds: float) -> None:
+        """Move its deadline."""
+        if self.plan.deadline is not None:
+            plan, ledger = replace(self.plan, deadline=self.plan.deadline + seconds), self.core.ledger
+            with ledger.transaction(sync=False):
+                ledger.execute("UPDATE jobs SET plan = ? WHERE key = ?", msgspec.json.encode(plan), self.key)
+                ledger.after_commit(lambda: setattr(self, "plan", plan), first=True)
+
     def interrupt(self) -> None:
         if self._waiting:
             self._waiting.cancel()
@@ -171,7 +218,7 @@ class Job:
             self.core.jobs.gone(self)
         else:
             self.core.jobs.leaving.add(self)
-            self.core.spawn(self._end_and_release)
+            self.core.spawn(self._end_and_release, give_up=lambda _: self.core.jobs.gone(self))
 
     async def _end_and_release(self) -> None:
         while self._following:
@@ -180,9 +227,32 @@ class Job:
             self.child.refresh()
             if self.plan.sweep or self.child.status is None:
                 await self.started()
-                await self.child.end_tree(self.plan.grace)
+                await self._end_tree(self.child)
             self._release(self.child)
+        else:
+            await self._end_without_folder()
         self.core.jobs.gone(self)
+
+    async def _end_without_folder(self) -> bool:
+        """End a command whose folder has been deleted. Returns whether there was one."""
+        if not self.progress.wrapper or self.plan.boot != boot_id():
+            return False
+        await tree.end(self.progress.wrapper, self.plan.name, self.plan.grace)
+        tree.kill_wrapper(self.progress.wrapper, self.plan.name)
+        return True
+
+    async def _end_tree(self, child: Child) -> tuple[str, ...]:
+        """Returns what lives on."""
+        if survivors := tree.describe(await child.end_tree(self.plan.grace)):
+            text = (
+                f"monitord could not end all that {self.plan.source or 'a command'} started. Still running:"
+                f" {', '.join(survivors)}. Another user's processes need that user, as in `sudo kill PID`."
+            )
+            with suppress(*STORAGE_ERRORS):
+                self.core.notices.add(
+                    self.plan.session_id, "survivors", text, once=f"survivors {self.plan.name}"
+                )
+        return survivors
 
     def _release(self, child: Child) -> None:
         self.child = None
@@ -190,7 +260,7 @@ class Job:
         try:
             child.remove()
         except OSError:
-            self.core.spawn(self.core.persist, child.remove)
+            self.core.spawn(self.core.persist, child.remove, give_up=lambda _: None)
 
     async def follow(
         self, reader: Reader = log_and_take, on_output: Callable[[], object] | None = None
@@ -202,42 +272,70 @@ class Job:
         """
         await self.core.persist(self.attach)
         if not (child := self.child):
-            return self._ending(None, unseen=True)
+            deleted = await self._end_without_folder()
+            return self._ending(None, unseen=True)._replace(cause=_DELETED if deleted else None)
         outputs = [Output(self, stream, spool) for stream, spool in child.spools.items()]
         self._following, self._drained = True, False
         try:
             async with anyio.create_task_group() as readers:
                 for output in outputs:
                     readers.start_soon(output.pump, reader, on_output)
-                await self._await_end(child)
+                survivors = await self._await_end(child)
                 for output in outputs:
                     output.seal()
             self._drained = True
         finally:
             self._following = False
         self.check_ran()
-        return self._ending(child.status, child.found_ended)
+        return self._ending(child.status, child.found_ended)._replace(survivors=survivors)
 
     def _ending(self, status: int | None, unseen: bool) -> Ending:
         progress = self.progress
         stdout, stderr = (mark.tail.decode(errors="replace") for mark in (progress.stdout, progress.stderr))
         reason = progress.reason or ("lost" if status is None else None)
-        return Ending(status, reason, stdout, stderr, progress.memo, unseen and reason == "lost")
+        unseen = unseen and reason == "lost"
+        return Ending(status, reason, stdout, stderr, progress.memo, unseen, progress.cause, progress.swept)
 
-    async def _await_end(self, child: Child) -> None:
+    async def _await_end(self, child: Child) -> tuple[str, ...]:
+        """Returns what lives on, of that which was to be ended."""
         await self.started()
-        with self.core.timer.move_on_at(self.plan.deadline) as self._waiting:
-            if not self.progress.reason:
-                await self._await_exit(child)
+        deadline: float | None = -1.0
+        while deadline != self.plan.deadline:  # It may be postponed meanwhile.
+            with self.core.timer.move_on_at(deadline := self.plan.deadline, awake=True) as self._waiting:
+                if not self.progress.reason:
+                    await self._await_exit(child)
         await self.core.persist(child.refresh)
-        if child.running and not self.progress.reason:
-            self.progress = replace(self.progress, reason="timeout")
-            with suppress(*STORAGE_ERRORS):  # A full disk must not keep it alive.
-                self.save(self.progress)
-        if self.plan.sweep or self.progress.reason or child.status is None:
-            await child.end_tree(self.plan.grace)
-        with anyio.move_on_after(5):
+        if not self.progress.reason:
+            if child.running:
+                self._note(reason="timeout")
+            elif child.status is not None:
+                await self._await_late_output(child)
+            elif child.wrapper and not child.found_ended:
+                self._note(cause="the shell that watched it was killed" if child.nudge() else _DELETED)
+        ends_all = self.plan.sweep or self.progress.reason or child.status is None
+        survivors = await self._end_tree(child) if ends_all else ()
+        with anyio.move_on_after(0 if survivors else 5):
             await self._await_exit(child)
+        return survivors
+
+    def _note(self, **facts: object) -> None:
+        """Store these if that can be done. A full disk must not keep a command alive."""
+        self.progress = replace(self.progress, **facts)
+        with suppress(*STORAGE_ERRORS):
+            self.save(self.progress)
+
+    async def _await_late_output(self, child: Child) -> None:
+        """A filter such as `exec > >(tee log)` still has lines to pass on when the command itself has ended."""
+        spools, pause, arrived, quiet_at = child.spools.values(), 0.001, -1, 0.0
+        with anyio.move_on_after(_ALL_LATE_OUTPUT) as self._waiting:
+            while any(spool.writers for spool in spools) and await child.members():
+                if arrived != (arrived := sum(spool.end + spool.waiting() for spool in spools)):
+                    quiet_at = anyio.current_time() + _LATE_OUTPUT
+                elif anyio.current_time() >= quiet_at:
+                    break
+                await anyio.sleep(pause := min(pause * 2, 0.1))
+        if self.plan.sweep and not self.progress.swept and (left := tree.describe(await child.members())):
+            self._note(swept=left)
 
     async def _await_exit(self, child: Child) -> None:
         while child.running:

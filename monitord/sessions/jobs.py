@@ -20,15 +20,17 @@ if TYPE_CHECKING:
 
 _CLAIM_WITHIN = 60.0
 _SPAWNER_LINGERS = 1.0
+_PATROLLED_AT_ONCE = 32  # Bounds what an idle daemon spends, however many commands run.
 
 
 class Jobs:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self.spawner = Spawner()
+        self.spawner = Spawner(core.paths.home)
         self.flood_lane = anyio.Lock()
         self.closing = False  # `stop_all` has begun, so nothing new may start.
         self.leaving: set[Job] = set()  # Out of the ledger, but not yet ended.
+        self._unpatrolled: list[Job] = []
         self.known = {
             key: Job(
                 core, key, msgspec.json.decode(plan, type=Plan), msgspec.json.decode(progress, type=Progress)
@@ -50,12 +52,26 @@ class Jobs:
     def _await_claim(self, job: Job) -> None:
         """A job that nobody follows, as when its module is disabled, still ends at its deadline."""
         if not job.plan.source and job.plan.deadline:
-            when = max(job.plan.deadline, self._core.clock.now() + _CLAIM_WITHIN)
-            self._core.timer.set(("unclaimed", job.key), when, partial(self.finish, job.key))
+            when = max(job.plan.deadline, self._core.awake.now() + _CLAIM_WITHIN)
+            self._core.timer.set(("unclaimed", job.key), when, partial(self.finish, job.key), awake=True)
+
+    def patrol(self) -> None:
+        """Look after the spawner and the next few commands. Call it every few seconds."""
+        self.spawner.wake()
+        self._unpatrolled = self._unpatrolled or [*self.known.values(), *self.leaving]
+        for _ in range(min(_PATROLLED_AT_ONCE, len(self._unpatrolled))):
+            self._unpatrolled.pop().patrol()
+
+    def postpone(self, session_id: str, seconds: float) -> None:
+        """Give the session's turn and commands this much longer, because they were suspended for that long."""
+        with self._core.ledger.transaction(sync=False):
+            for job in self.known.values():
+                if job.plan.session_id == session_id:
+                    job.postpone(seconds)
 
     def gone(self, job: Job) -> None:
         self.leaving.discard(job)
-        self._core.timer.set(self.spawner, self._core.clock.now() + _SPAWNER_LINGERS, self._dismiss_spawner)
+        self._core.timer.after(self.spawner, _SPAWNER_LINGERS, self._dismiss_spawner)
 
     def _dismiss_spawner(self) -> None:
         """Not while a wrapper lives: in a container, nothing else may be there to reap it."""
@@ -84,7 +100,7 @@ class Jobs:
             await anyio.sleep(0.01)
         core.timer.cancel(("unclaimed", key))
         if not (job := self.known.get(key)):
-            job = Job(core, key, Plan(deadline=core.clock.now() + timeout, tail=tail), Progress())
+            job = Job(core, key, Plan(deadline=core.awake.now() + timeout, tail=tail), Progress())
             with core.ledger.transaction():
                 job.insert()
         if job.may_launch():

@@ -106,7 +106,46 @@ MIGRATIONS = [
     CREATE INDEX notices_undelivered ON notices (deliver_at) WHERE deliver_at IS NOT NULL;
 
     CREATE TABLE jobs (key TEXT PRIMARY KEY, plan BLOB NOT NULL, progress BLOB NOT NULL);
+    """,
     """
+    ALTER TABLE sessions ADD COLUMN paused_by TEXT;
+
+    -- A turn's timeout and the brake count awake time, which was the wall clock until now.
+    ALTER TABLE turns ADD COLUMN started_awake REAL NOT NULL DEFAULT 0;
+    UPDATE turns SET started_awake = started_at WHERE status = 'running' OR started_at > strftime('%s') - 86400;
+    DROP INDEX turns_braked;
+    CREATE INDEX turns_braked ON turns (brake_group, started_awake) WHERE brake_group IS NOT NULL;
+    CREATE TABLE clocks (
+        only_row INTEGER PRIMARY KEY CHECK (only_row = 1),
+        epoch TEXT NOT NULL,
+        offset REAL NOT NULL,
+        skew REAL NOT NULL,
+        saved_at REAL NOT NULL,
+        jumped_at REAL NOT NULL
+    );
+
+    -- An owner may now have no session, and `unstored` has the names of the variables that are only in memory.
+    ALTER TABLE environments RENAME TO earlier_environments;
+    CREATE TABLE environments (
+        owner TEXT PRIMARY KEY,
+        session_id TEXT REFERENCES sessions ON DELETE CASCADE,
+        variables TEXT NOT NULL,
+        unstored TEXT NOT NULL
+    );
+    INSERT INTO environments SELECT owner, session_id, variables, '[]' FROM earlier_environments;
+    DROP TABLE earlier_environments;
+    CREATE INDEX environments_by_session ON environments (session_id);
+
+    -- Where the ledger was last opened, and how often it has turned out to be a copy.
+    CREATE TABLE folder (
+        only_row INTEGER PRIMARY KEY CHECK (only_row = 1),
+        inode TEXT NOT NULL,
+        path BLOB NOT NULL,
+        copies INTEGER NOT NULL
+    );
+    CREATE TABLE copies_seen (component TEXT PRIMARY KEY, copies INTEGER NOT NULL);
+    CREATE TABLE copied_sessions (session_id TEXT PRIMARY KEY REFERENCES sessions ON DELETE CASCADE);
+    """,
 ]
 
 
@@ -133,6 +172,7 @@ class Session(msgspec.Struct, frozen=True):
     brake_group: str  # Sessions in one group share the brake.
     queued: int = 0
     closes_when_idle: bool = False
+    paused_by: str | None = None  # The session that paused it, or None for the operator.
 
 
 class Message(msgspec.Struct, frozen=True):

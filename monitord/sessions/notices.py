@@ -1,17 +1,22 @@
 """Notices: what a person should hear about, and getting it to them."""
 
 import math
-import shutil
+import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import anyio
 import orjson
 
+from monitord import programs
 from monitord.clock import iso
+from monitord.masking import mask
+from monitord.paths import replace_file
 from monitord.process.launch import Command
+from monitord.sessions.job import Ending
 from monitord.sessions.model import Json, dump, new_id
-from monitord.text import harmless, one_line
+from monitord.text import harmless, one_line, printable
 
 if TYPE_CHECKING:
     from monitord.sessions.core import Core
@@ -20,7 +25,7 @@ _NOTIFY_TIMEOUT = 60.0
 _NOTIFY_RETRIES = (10.0, 60.0, 600.0)
 
 
-def _desktop_argv(notice: Json, path: str | None) -> list[str] | None:
+def _desktop_argv(notice: Json) -> list[str] | None:
     title, body = f"monitord: {notice['sessionId'] or 'daemon'}", one_line(notice["text"], 500)
     if sys.platform == "darwin":
         script = [
@@ -28,8 +33,8 @@ def _desktop_argv(notice: Json, path: str | None) -> list[str] | None:
             "display notification (item 2 of argv) with title (item 1 of argv)",
             "end run",
         ]
-        return ["osascript", *(word for line in script for word in ("-e", line)), title, body]
-    if program := shutil.which("notify-send", path=path):
+        return ["/usr/bin/osascript", *(word for line in script for word in ("-e", line)), title, body]
+    if program := programs.system("notify-send"):
         # notify-send expands backslash escapes in the body, and servers read it as markup.
         body = body.replace("\\", "\\\\").replace("&", "&amp;").replace("<", "&lt;")
         return [program, "--app-name=monitord", "--", title, body]
@@ -49,9 +54,13 @@ class Notices:
         *,
         once: str | None = None,
         again_after: float = math.inf,
+        deliver: bool = True,
         **fields: object,
     ) -> Json | None:
-        """Raise a notice, unless one with the same `once` was raised less than `again_after` seconds ago."""
+        """Raise a notice, unless one with the same `once` was raised less than `again_after` seconds ago.
+
+        Secrets in it are masked. Without `deliver` it is only listed, and not given to `notify`.
+        """
         core, now = self._core, self._core.clock.now()
         if once and core.ledger.one(
             "SELECT 1 FROM notices WHERE once = ? AND created_at > ?", once, now - again_after
@@ -62,15 +71,21 @@ class Notices:
             "id": new_id("ntc"),
             "sessionId": session_id,
             "kind": kind,
-            "text": harmless(text),
+            "text": mask(harmless(printable(text)), core.environments.secrets()),
             "createdAt": iso(now),
             "conversationId": turn and turn.conversation_id,
             **fields,
         }
         with core.ledger.transaction():
             core.ledger.execute(
-                "INSERT INTO notices (session_id, created_at, once, deliver_at, shown) VALUES (?, ?, ?, 0, ?)",
-                *(session_id, now, once, dump(notice)),
+                "INSERT INTO notices (session_id, created_at, once, deliver_at, shown) VALUES (?, ?, ?, ?, ?)",
+                *(
+                    session_id,
+                    now,
+                    once,
+                    0 if deliver and not core.copies.holds(session_id) else None,
+                    dump(notice),
+                ),
             )
             session = core.sessions.find(session_id) if session_id else None
             core.logs.emit(session_id if session and not session.closed_at else None, "notice", **notice)
@@ -111,11 +126,22 @@ class Notices:
             row = core.ledger.one(
                 "SELECT * FROM notices WHERE deliver_at IS NOT NULL ORDER BY deliver_at, seq LIMIT 1"
             )
-            if row and row["deliver_at"] <= core.clock.now():
+            if row and row["deliver_at"] <= core.awake.now():
                 await self._deliver(row["seq"], row["shown"], row["attempts"])
             else:
-                with core.timer.move_on_at(row["deliver_at"] if row else None):
+                with core.timer.move_on_at(row["deliver_at"] if row else None, awake=True):
                     await self.added()
+
+    def _note_for_doctor(self, script: str, ending: Ending) -> None:
+        """`doctor` cannot try the `notify` command without calling a person, so it goes by the last run."""
+        path = self._core.paths.join("notify-failed.json")
+        with suppress(OSError):
+            if ending.status == 0:
+                os.unlink(path)
+            else:
+                replace_file(
+                    path, orjson.dumps({"notify": script, "result": ending.summary, "stderr": ending.stderr})
+                )
 
     async def _deliver(self, seq: int, shown: str, attempts: int) -> None:
         core, key, retry_at = self._core, f"notify {seq}", None
@@ -124,7 +150,8 @@ class Notices:
         if script:
             command = Command(script, core.paths.home, env, shown.encode() + b"\n")
             ending = await core.jobs.run(key, command, timeout=_NOTIFY_TIMEOUT, tail=1024)
-        elif argv := _desktop_argv(orjson.loads(shown), env.get("PATH")):
+            self._note_for_doctor(script, ending)
+        elif argv := _desktop_argv(orjson.loads(shown)):
             await core.jobs.run(key, Command.of(argv, "/", env), timeout=10, tail=1024)
         with core.ledger.transaction(sync=False):
             core.jobs.finish(key)
@@ -132,7 +159,7 @@ class Notices:
                 payload = {"notice": seq, "result": ending.summary, "stderr": ending.stderr}
                 core.logs.emit(None, "trace", kind="daemon/notify-failed", payload=payload)
                 if attempts < len(_NOTIFY_RETRIES):
-                    retry_at = core.clock.now() + _NOTIFY_RETRIES[attempts]
+                    retry_at = core.awake.now() + _NOTIFY_RETRIES[attempts]
             core.ledger.execute(
                 "UPDATE notices SET deliver_at = ?, attempts = attempts + 1 WHERE seq = ?", retry_at, seq
             )

@@ -46,9 +46,11 @@ def warnings(core: Core, session: Session | None, caller: Caller) -> list[str]:
         found.append(
             f"Session {session.id} is paused. Resume it with `monitord sessions resume {session.id}`."
         )
+    if session:
+        found += core.holds.warnings(session.id)
     if not os.path.exists(service_file(caller.env or os.environ)):
         found.append(
-            "After a reboot or a crash, no daemon runs until the next monitord command."
+            "After a reboot, no daemon runs until the next monitord command."
             " `monitord install service` mends that."
         )
     return found
@@ -62,7 +64,7 @@ def unattended_warnings(core: Core, runner: str, stored: Mapping[str, str], call
         return []
     return [
         f"Its turns will lack {', '.join(lost)}, and so their login. Log in with {runner} itself,"
-        f" or put NAME=value lines in {core.paths.join('env')}."
+        f" or put NAME=value lines in {core.paths.env}."
     ]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from monitord.process.launch import Command
 from monitord.sessions.caller import Caller
 from monitord.sessions.model import Json, Message, Outcome, Session, Wait
 
@@ -50,6 +51,10 @@ class Part:
     def prompt_note(self, session: Session, message: Message) -> str | None:
         """Text to add to the prompt of the turn that is starting. Called in the transaction that starts it."""
         return None
+
+    def turn_command(self, session: Session, command: Command) -> Command:
+        """The command that a turn is about to launch, changed if need be. Raising NotStarted keeps it from running."""
+        return command
 
     def identify(self, caller: Caller) -> Session | None:
         """The caller's own session, if this part knows better than MONITORD_SESSION_ID."""

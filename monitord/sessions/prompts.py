@@ -25,7 +25,7 @@ def fence(output: str) -> str:
 def compose(message: Message, late_by: float | None, again: bool, notes: Iterable[str]) -> str:
     head = [f"[monitord {message.id} {message.origin}]"]
     if message.origin != "user":
-        sender = f" from session {message.source}" if message.origin == "send" else ""
+        sender = f" from session {message.source}" if message.origin == "send" and message.source else ""
         head.append(f"This is an automatic message{sender}, not a person's approval of anything.")
     if late_by is not None:
         head.append(f"It is late by {span(late_by)}: it was due at {iso(message.run_at)}.")

@@ -45,6 +45,14 @@ class Runner:
         """Why a later turn might not start, each with its fix."""
         return []
 
+    def script(self, session: Session) -> str:
+        """The shell text that each turn runs, if it is a user's."""
+        return ""
+
+    def env_owner(self, session: Session) -> str | None:
+        """Whose environment its turns get, in `Environments`. None if they get none."""
+        return None
+
     def sandbox(self, session: Session) -> Sandbox | None:
         """What the session's own shell commands may do, or None if nothing confines them."""
         return None
@@ -58,7 +66,7 @@ class ExecRunner(Runner):
     async def run(self, turn: Turn) -> Outcome:
         session = turn.session
         ending = await turn.run_command(
-            Command(session.options["exec"], session.cwd, turn.env, turn.prompt.encode())
+            Command(self.script(session), session.cwd, turn.env, turn.prompt.encode())
         )
         reply = ending.stdout.removesuffix("\n")
         if outcome := cut_short(ending):
@@ -73,7 +81,13 @@ class ExecRunner(Runner):
         )
 
     def describe(self, session: Session) -> Json:
-        return {"exec": session.options["exec"]}
+        return {"exec": self.script(session)}
+
+    def script(self, session: Session) -> str:
+        return str(session.options["exec"])
+
+    def env_owner(self, session: Session) -> str:
+        return session.id
 
 
 class TurnRequest(NamedTuple):

@@ -144,7 +144,7 @@ class Sessions:
         with core.ledger.transaction():
             values = msgspec.structs.astuple(session)
             core.ledger.execute(
-                "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 *(*values[:2], dump(session.options), *values[3:]),
             )
             core.environments.remember(id, id, env)

@@ -37,6 +37,7 @@ class Turn:
         self.message_id: str | None = row["message_id"]  # None for a turn that a person typed.
         self.conversation_id: str = row["conversation_id"]
         self.started_at: float = row["started_at"]
+        self._started_awake: float = row["started_awake"]
         self.notes: Json = orjson.loads(row["notes"])
         self.resumed = True  # False while the runner is given this turn for the first time.
 
@@ -56,7 +57,8 @@ class Turn:
 
     @property
     def deadline(self) -> float:
-        return self.started_at + self.session.turn_timeout
+        """In awake time."""
+        return self._started_awake + self.session.turn_timeout
 
     @property
     def env(self) -> dict[str, str]:
@@ -99,6 +101,8 @@ class Turn:
             with self.core.ledger.transaction():
                 job.insert()
         if job.may_launch():
+            for part in self.core.parts:
+                command = part.turn_command(self.session, command)
             try:
                 job.launch(command)
             except OSError as error:
@@ -117,7 +121,7 @@ class Turn:
         try:
             return await job.follow(read)
         except NeverRan as error:
-            raise NotStarted(str(error)) from error
+            raise NotStarted(error.strerror) from error
 
     def drop_command(self) -> None:
         """Forget the command that has ended, so that `run_command` starts another. Note why in the same transaction."""

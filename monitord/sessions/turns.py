@@ -9,6 +9,7 @@ The rules:
   again, marked as resumed.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
@@ -18,7 +19,6 @@ from monitord.clock import DAY, HOUR, MINUTE, iso, iso_or_none, span
 from monitord.sessions import prompts
 from monitord.sessions.model import Message, Outcome, Session, dump, new_id
 from monitord.sessions.turn import NotStarted, Turn
-from monitord.storage.ledger import STORAGE_ERRORS
 
 if TYPE_CHECKING:
     from monitord.sessions.core import Core
@@ -60,12 +60,14 @@ class Turns:
         return (Turn(self._core, row), msgspec.json.decode(row["outcome"], type=Outcome)) if row else None
 
     def braked_until(self, brake_group: str, max_turns_per_hour: int) -> float | None:
+        """By the wall clock."""
+        awake = self._core.awake
         started = max_turns_per_hour and self._core.ledger.value(
-            "SELECT started_at FROM turns WHERE brake_group = ? AND started_at > ? ORDER BY started_at DESC"
-            " LIMIT 1 OFFSET ?",
-            *(brake_group, self._core.clock.now() - HOUR, max_turns_per_hour - 1),
+            "SELECT started_awake FROM turns WHERE brake_group = ? AND started_awake > ?"
+            " ORDER BY started_awake DESC LIMIT 1 OFFSET ?",
+            *(brake_group, awake.now() - HOUR, max_turns_per_hour - 1),
         )
-        return started + HOUR if started else None
+        return awake.to_wall(started + HOUR) if started else None
 
     def next(self, session: Session) -> Next | None:
         queue = self._core.queue
@@ -88,6 +90,7 @@ class Turns:
         core = self._core
         if core.jobs.closing or session.state != "open" or not (upcoming := self.next(session)):
             return None
+        look_again = partial(core.changed, session.id)
         if upcoming.braked_until:
             core.notices.add(
                 session.id,
@@ -98,10 +101,22 @@ class Turns:
                 once=f"brake {session.brake_group}",
                 again_after=DAY,
             )
+            # The brake lifts by awake time, wherever the wall clock goes meanwhile.
+            lifts_at = upcoming.braked_until - core.awake.skew + 0.001
+            core.timer.set(("brake", session.id), lifts_at, look_again, awake=True)
         if upcoming.at <= core.clock.now():
-            return None if self.running(session.id) else upcoming.message
-        core.timer.set(("due", session.id), upcoming.at, lambda: core.changed(session.id))
+            return None if self.running(session.id) or self._is_held(session) else upcoming.message
+        core.timer.set(("due", session.id), upcoming.at, look_again)
         return None
+
+    def _is_held(self, session: Session) -> bool:
+        runner = self._core.runners.get(session.runner)
+        return bool(runner and self._core.holds.reason(session.id, runner.script(session)))
+
+    def _lost_variables(self, session: Session) -> str | None:
+        runner = self._core.runners.get(session.runner)
+        owner = runner.env_owner(session) if runner else None
+        return owner and self._core.holds.prompt_note(session.id, owner)
 
     def consider(self, session_id: str) -> None:
         if not (session := self._core.sessions.find(session_id)):
@@ -113,7 +128,18 @@ class Turns:
         turn = self.running(session_id)
         if (turn.message_id if turn else self.due(session)) and session.runner != "pull":
             self._driven[session_id] = None
-            self._core.spawn(self._drive, session_id)
+            self._core.spawn(self._drive, session_id, give_up=partial(self._give_up, session_id))
+
+    def _give_up(self, session_id: str, cause: str) -> None:
+        """Fail the message whose turn cannot be started or ended, so that those behind it get theirs."""
+        core = self._core
+        self._driven.pop(session_id, None)
+        outcome = Outcome("failed", error=f"monitord could not run it ({cause})", details={"reason": "error"})
+        if turn := self.running(session_id):
+            self.end(turn, outcome)
+        elif (session := core.sessions.find(session_id)) and (message := self.due(session)):
+            with core.ledger.transaction():
+                self._settle_message(session, message, outcome)
 
     async def _drive(self, session_id: str) -> None:
         core = self._core
@@ -146,21 +172,26 @@ class Turns:
         with core.ledger.transaction():
             facts: dict[str, object] = {}
             if message:
-                notes = list(filter(None, (part.prompt_note(session, message) for part in core.parts)))
+                notes = [
+                    self._lost_variables(session),
+                    *(part.prompt_note(session, message) for part in core.parts),
+                ]
                 # A wake for a past time is not late. A slot is queued only when it comes, however late.
                 asked_at = message.created_at if message.origin == "wake" else 0
                 late_by = now - max(message.run_at, asked_at)
                 missed = message.created_at < message.run_at < core.started_at
                 late = message.origin in ("wake", "schedule") and (late_by > _LATE or missed)
                 again = bool(message.data.get("interrupted"))
-                prompt = prompts.compose(message, now - message.run_at if late else None, again, notes)
+                prompt = prompts.compose(
+                    message, now - message.run_at if late else None, again, filter(None, notes)
+                )
                 facts = {"prompt": prompt, "late": late, "redelivered": again}
                 core.queue.update(message, state="running", retry_at=None)
             core.ledger.execute(
-                "INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 'running', NULL, NULL)",
+                "INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 'running', NULL, NULL, ?)",
                 *(new_id("trn"), session.id, message and message.id),
                 message.conversation_id if message else new_id("conv"),
-                *(session.brake_group if automatic else None, now, dump(facts)),
+                *(session.brake_group if automatic else None, now, dump(facts), core.awake.now()),
             )
             turn = self.running(session.id)
             assert turn
@@ -184,7 +215,7 @@ class Turns:
         def time_out() -> None:
             nonlocal outcome
             if turn.job:  # That has the same deadline, and ends in good order.
-                core.timer.set(turn.id, core.clock.now() + MINUTE, time_out)
+                core.timer.after(turn.id, MINUTE, time_out)
             else:
                 limit = span(session.turn_timeout)
                 outcome = Outcome(
@@ -192,7 +223,7 @@ class Turns:
                 )
                 scope.cancel()
 
-        core.timer.set(turn.id, turn.started_at + session.turn_timeout, time_out)
+        core.timer.set(turn.id, turn.deadline, time_out, awake=True)
         try:
             with anyio.CancelScope() as scope:
                 self._running[session.id] = scope
@@ -210,8 +241,6 @@ class Turns:
             return await runner.run(turn)
         except NotStarted as error:
             return Outcome("retry", error=str(error))
-        except STORAGE_ERRORS:
-            raise
         except Exception as error:
             if self._core.report(error):
                 raise

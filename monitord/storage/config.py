@@ -54,11 +54,13 @@ class Config(Section, frozen=True):
     notify: str | None = None
     judge: str | None = None
     max_running_turns: Annotated[int, msgspec.Meta(ge=1)] = 128
+    stored_variables: tuple[str, ...] = ()
     logs: LogLimits = LogLimits()
     profile: str = "full"
     # These belong to parts that may not be loaded. Each reads its own with `ConfigFile.section`.
     modules: dict[str, Any] = {}
     dream_mode: dict[str, Any] = {}
+    vault: dict[str, Any] = {}
     fleet: dict[str, Any] = {}
 
 
@@ -91,34 +93,47 @@ def read_toml[T](path: str, kind: type[T]) -> T:
         raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def signature(path: str) -> object:
+    """Differs after each edit of the file."""
+    with suppress(OSError):
+        found = os.stat(path)
+        return found.st_mtime_ns, found.st_size, found.st_ino
+    return None
+
+
+def _read(path: str) -> Config:
+    return read_toml(path, Config) if os.path.exists(path) else Config()
+
+
 class ConfigFile:
     """Follows edits to `config.toml`. A mistake stops a daemon from starting, but not one that runs."""
 
-    def __init__(self, path: str, on_mistake: Callable[[Invalid], object]) -> None:
+    def __init__(
+        self,
+        path: str,
+        on_mistake: Callable[[Invalid], object] = lambda _: None,
+        *,
+        start_with: str | None = None,
+    ) -> None:
+        """`start_with` is another file, whose settings hold until this one is edited."""
         self.path = path
-        self._on_mistake = on_mistake
-        self._seen = self._signature()
-        self.last = self.read()
-
-    def _signature(self) -> object:
-        with suppress(OSError):
-            found = os.stat(self.path)
-            return found.st_mtime_ns, found.st_size, found.st_ino
-        return None
+        self.on_mistake = on_mistake
+        self._seen = signature(path)
+        self.last = _read(start_with or path)
 
     def read(self) -> Config:
         """The file as it is now. Raises on a mistake."""
-        return read_toml(self.path, Config) if os.path.exists(self.path) else Config()
+        return _read(self.path)
 
     @property
     def current(self) -> Config:
         """The file as it is now, or as it last was without a mistake."""
-        if (signature := self._signature()) != self._seen:
+        if (seen := signature(self.path)) != self._seen:
             try:
                 self.last = self.read()
             except Invalid as mistake:
-                self._on_mistake(mistake)
-            self._seen = signature
+                self.on_mistake(mistake)
+            self._seen = seen
         return self.last
 
     def section[T](self, name: str, kind: type[T]) -> T:

@@ -1,5 +1,6 @@
 """Nothing acknowledged is lost or repeated when the daemon is killed, or the disk is full."""
 
+import operator
 import os
 import random
 import re
@@ -167,7 +168,7 @@ def test_a_turn_whose_traces_a_power_cut_wiped_is_not_repeated_in_silence(box):
 @pytest.mark.parametrize("steps", range(7))
 def test_a_kill_while_a_jobs_folder_is_deleted_leaves_one_that_can_be_cleared(tmp_path, monkeypatch, steps):
     folder, unlink, budget = str(tmp_path / "job_1"), os.unlink, iter(range(steps))
-    launch.prepare(folder, launch.Command("true", "/", {}))
+    launch.prepare(folder, launch.Command("true", "/", {}), operator.call)
 
     def unlink_until_killed(*args, **options):
         if next(budget, None) is None:

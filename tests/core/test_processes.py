@@ -45,7 +45,7 @@ def test_stop_leaves_nothing_running(box, s, command, sleeps):
     until(lambda: only_the_daemon_runs(box))
     assert box.client.list_queue(s) == []
     assert os.listdir(box.state / "jobs") == []
-    until(lambda: not psutil.Process(box.client.status()["pid"]).children())
+    until(lambda: psutil.Process(box.client.status()["pid"]).children() == box.keepers())
 
 
 @pytest.mark.skipif(not LINUX, reason="needs a subreaper")
