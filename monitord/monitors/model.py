@@ -153,5 +153,6 @@ class Monitor(msgspec.Struct):
             "deliverTo": self.target_id,
             "restarts": record.restarts,
             "restartAt": iso_or_none(record.restart_at and awake.to_wall(record.restart_at)),
+            "noSandbox": spec.no_sandbox,
             "survivors": record.survivors,
         }

@@ -41,15 +41,12 @@ class Holds:
             self._told.get(session_id or "", {}).pop(owner, None)
             return None
         why = f"it uses {_listed(names)}, which monitord no longer has, as after a reboot"
-        subject = owner if owner and owner != session_id else "the turns"
-        resume = (
-            f"Run `monitord sessions resume {session_id}` in a shell that has it, or put"
-            if session_id
-            else "Put"
-        )
+        subject = owner if owner and owner != session_id else "each turn"
+        # What has no session is a schedule, whose owner is `schedule NAME`.
+        resume = f"sessions resume {session_id}" if session_id else f"{owner}".replace(" ", " resume ", 1)
         text = (
-            f"The command for {subject}{f' of session {session_id}' if session_id else ''} is held: {why}."
-            f" {resume} {names[0]}=value in {core.paths.env}."
+            f"The command of {subject}{f' in session {session_id}' if session_id else ''} is held: {why}. Run"
+            f" `monitord {resume}` in a shell that has that, or put {names[0]}=value in {core.paths.env}."
         )
         core.notices.add(session_id, "held", text, once=f"held {session_id} {owner} {names} {boot_id()}")
         if session_id:

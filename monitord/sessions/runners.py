@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from monitord.process.launch import Command
 from monitord.process.sandbox import Sandbox
 from monitord.sessions.caller import Caller
+from monitord.sessions.confinement import Confinement
 from monitord.sessions.model import Json, Outcome, Session
 from monitord.sessions.turn import MAX_REPLY, Turn, cut_short
 from monitord.text import clip, one_line
@@ -65,8 +66,10 @@ class Runner:
 class ExecRunner(Runner):
     async def run(self, turn: Turn) -> Outcome:
         session = turn.session
+        script, no_sandbox = self.script(session), session.options.get("noSandbox", False)
+        confinement = Confinement(turn.core, session, script, no_sandbox=no_sandbox)
         ending = await turn.run_command(
-            Command(self.script(session), session.cwd, turn.env, turn.prompt.encode())
+            confinement.apply(Command(script, session.cwd, turn.env, turn.prompt.encode()))
         )
         reply = ending.stdout.removesuffix("\n")
         if outcome := cut_short(ending):
@@ -76,6 +79,8 @@ class ExecRunner(Runner):
             return Outcome("done", reply, details=details)
         said = one_line(ending.stderr[-300:], 300)
         error = f"it {ending.summary}" + (f": {said}" if said else "")
+        if note := confinement.note():
+            error += f". {note.removesuffix('.')}"
         return Outcome(
             "retry" if ending.status == os.EX_TEMPFAIL else "failed", reply, error, details=details
         )
