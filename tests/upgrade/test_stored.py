@@ -49,7 +49,7 @@ def box():
 def differences(old, new, where=""):
     """Where `new` lacks or has changed something of `old`. It may have more keys."""
     if isinstance(old, dict) and isinstance(new, dict):
-        for key in old.keys() - {"why"}:  # That is prose, which tells of the present.
+        for key in old.keys() - {"why", "warnings"}:  # These are prose about the present.
             yield from differences(old[key], new.get(key, "(missing)"), f"{where}.{key}")
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
