@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -15,7 +16,7 @@ from monitord.daemon.modules import ModuleConfig, Modules
 from monitord.daemon.overview import Overview
 from monitord.daemon.parts import fleet_parts, standard_parts
 from monitord.daemon.server import Server
-from monitord.errors import Invalid
+from monitord.errors import Invalid, Refused
 from monitord.paths import Paths
 from monitord.sessions.core import Core
 from monitord.sessions.prune import PruneApi
@@ -23,6 +24,7 @@ from monitord.sessions.queue_api import QueueApi
 from monitord.sessions.runners import CallableRunner, TurnFunction
 from monitord.sessions.session_api import SessionApi
 from monitord.storage.async_files import backend
+from monitord.storage.disk import Priority
 from monitord.storage.ledger import STORAGE_ERRORS
 
 
@@ -35,6 +37,14 @@ class Host:
         self.client = client
         self.home = core.paths.home
         self.modules = core.part(Modules)
+
+
+async def _leave_damaged(core: Core, control: Control, server: Server, error: Refused) -> None:
+    """Nothing can be stored any more. Each caller and waiter gets the error, and so does the next start."""
+    control.reason = error
+    await server.wind_down(error)
+    await core.notices.call_out("ledger", f"monitord has stopped. {error.cause} {error.fix or ''}".strip())
+    control.leaving.set()
 
 
 @asynccontextmanager
@@ -59,7 +69,8 @@ async def running(
         core.parts.append(loader := Modules(core, modules))
         for api in (*apis, *loader.apis()):
             core.operations.add(api)
-        server = Server(core, socket, replaceable=not embedded)
+        listen = partial(Server, core, socket, replaceable=not embedded)
+        server = core.ledger.disk.insist(listen, priority=Priority.LEDGER)  # A socket takes an inode.
         stack.callback(server.close)
         control.on_leave = lambda: setattr(server, "refusal", control.reason)
 
@@ -71,8 +82,9 @@ async def running(
                 core.keeper.close(kill=True)
                 control.homeless.set()
 
-        lock.has_state()
+        core.ledger.has_home = lock.has_state
         core.patrols.append(mend)
+        core.ledger.on_damage = lambda error: core.spawn(_leave_damaged, core, control, server, error)
         client = AsyncClient(core.paths.home, start=False)
         stack.callback(client.close)
         failure: Exception | None = None
@@ -87,7 +99,7 @@ async def running(
                 failure = error
             await server.wind_down(control.reason)
             core.tasks.cancel_scope.cancel()
-        with suppress(*STORAGE_ERRORS):
+        with suppress(Refused, *STORAGE_ERRORS):
             await core.views.flush()
         if failure:
             raise failure

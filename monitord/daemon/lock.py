@@ -14,7 +14,6 @@ class FolderLock:
 
     def __init__(self, paths: Paths, *, wait: bool = False) -> None:
         self._paths = paths
-        self._ledger: os.stat_result | None = None
         paths.create()
         with ExitStack() as undo:
             self._folder = os.open(paths.home, os.O_RDONLY)
@@ -45,10 +44,11 @@ class FolderLock:
         raise Refused(f"A daemon already runs in {self._paths.home}.", "See `monitord daemon status`.")
 
     def has_state(self) -> bool:
-        """False once the ledger that the first call saw has been deleted or moved, alone or with its folder."""
+        """False once the folder has been deleted, moved or emptied. A ledger that goes alone is put back."""
+        paths = self._paths
         with suppress(FileNotFoundError, NotADirectoryError):
-            self._ledger = self._ledger or os.stat(self._paths.ledger)
-            return os.path.samestat(self._ledger, os.stat(self._paths.ledger))
+            in_place = os.path.samestat(os.fstat(self._folder), os.stat(paths.home))
+            return in_place and any(map(os.path.exists, (paths.ledger, paths.daemon_lock)))
         return False
 
     def mend(self) -> None:

@@ -23,12 +23,14 @@ from monitord.sessions.operations import Operations
 from monitord.sessions.part import Part
 from monitord.sessions.queue import Queue
 from monitord.sessions.runners import ExecRunner, Runner
+from monitord.sessions.storage_watch import StorageWatch
 from monitord.sessions.store import Sessions
 from monitord.sessions.supervisor import Supervisor
 from monitord.sessions.targets import Targets
 from monitord.sessions.turns import Turns
 from monitord.storage.config import ConfigFile
-from monitord.storage.ledger import STORAGE_ERRORS, Ledger
+from monitord.storage.disk import Priority
+from monitord.storage.ledger import Ledger
 from monitord.storage.logs import Logs
 from monitord.storage.views import Views
 from monitord.timer import Timer
@@ -65,7 +67,7 @@ class Core(Supervisor):
             self.ledger.migrate("sessions", model.MIGRATIONS)
             self.clocks = Clocks(self.ledger, clock, self.awake, self._queue_moved)
             self.logs = Logs(paths, self.ledger, clock, self.timer, self.config)
-            self.logs.on_trim = self._log_trimmed
+            self._storage_watch = StorageWatch(self)
             self.views = Views(paths, self.ledger)
             self.environments = Environments(self)
             self.notices = Notices(self)
@@ -90,6 +92,7 @@ class Core(Supervisor):
     def start(self) -> None:
         self.spawn(self.timer.run, self._each_round)
         self.spawn(self.views.run)
+        self.spawn(self._storage_watch.run)
         self.spawn(self.notices.deliver)
         self.jobs.start()
         for part in self.parts:
@@ -101,7 +104,9 @@ class Core(Supervisor):
                 self.changed(session_id)
         self.patrols += [self.keeper.mend, self.jobs.patrol]
         with suppress(OSError):  # The patrol tries again.
-            self.keeper.start()  # Last, so that the earlier keeper goes on trying if this daemon cannot start.
+            self.ledger.disk.insist(
+                self.keeper.start, priority=Priority.LEDGER
+            )  # Last, so that the earlier keeper goes on trying if this daemon cannot start.
 
     def _each_round(self) -> None:
         self.clocks.look_for_jump()
@@ -154,15 +159,3 @@ class Core(Supervisor):
     def _config_mistake(self, mistake: Invalid) -> None:
         text = f"{mistake.cause} {mistake.fix or ''} Until that is mended, the earlier settings hold."
         self.timer.set("config mistake", 0, lambda: self.notices.add(None, "config", text))
-
-    def _log_trimmed(self, session_id: str | None, size: int, position: int) -> None:
-        closed = self.ledger.value("SELECT closed_at FROM sessions WHERE id = ?", session_id)
-        # It takes the place of `session.closed` as the last event.
-        ending = {"closed": True} if closed else {}
-        self.logs.emit(session_id, "log.trimmed", bytes=size, position=position, **ending)
-        text = (
-            f"The log of {session_id or 'the daemon'} reached its size limit, so its oldest events are being dropped. "
-            "Stop what floods it, or raise session_size and total_size under [logs] in config.toml."
-        )
-        with suppress(*STORAGE_ERRORS):
-            self.notices.add(session_id, "log.trimmed", text, once=f"trimmed {session_id}")

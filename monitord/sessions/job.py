@@ -6,6 +6,7 @@ A job outlives the daemon: its plan and its progress are in the ledger, and its 
 import errno
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
@@ -21,12 +22,14 @@ from monitord.process.lines import MAX_LINE
 from monitord.process.platform import boot_id
 from monitord.sessions.model import Json, new_id
 from monitord.sessions.output import Output, Progress, Reader, log_and_take
+from monitord.storage.disk import Priority
 from monitord.storage.ledger import STORAGE_ERRORS
 
 if TYPE_CHECKING:
     from monitord.sessions.core import Core
 
 UNSWEPT = "job_turn"  # Starts the name of a turn's job, which has no `sweep`. Its folder alone then tells.
+NOTIFIER = "notify"  # Starts the key of a job that tells a person. On a full disk it goes before the others.
 _LATE_OUTPUT, _ALL_LATE_OUTPUT = (
     1.0,
     5.0,
@@ -108,6 +111,10 @@ class Job:
     def followed(self) -> bool:
         return self._following
 
+    @property
+    def priority(self) -> Priority:
+        return Priority.NOTICE if self.key.startswith(f"{NOTIFIER} ") else Priority.WORK
+
     def attach(self) -> bool:
         """Pick up the command. False if it never ran."""
         self.child = self.child or Child.attach(self.folder)
@@ -121,7 +128,10 @@ class Job:
 
     def launch(self, command: Command) -> None:
         """Start the command. An OSError means that it did not run."""
-        self.child = Child.start(self.folder, command, self.core.jobs.spawner)
+        disk = self.core.ledger.disk
+        disk.leave_room(self.priority)
+        insist = partial(disk.insist, priority=self.priority)
+        self.child = Child.start(self.folder, command, self.core.jobs.spawner, insist)
 
     async def started(self) -> int | None:
         """The command's pid, or None if its wrapper died first."""

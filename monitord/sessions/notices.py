@@ -2,6 +2,7 @@
 
 import math
 import os
+import subprocess
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -11,11 +12,14 @@ import orjson
 
 from monitord import programs
 from monitord.clock import iso
+from monitord.errors import Refused
 from monitord.masking import mask
 from monitord.paths import replace_file
 from monitord.process.launch import Command
-from monitord.sessions.job import Ending
+from monitord.process.wrapper import shell
+from monitord.sessions.job import NOTIFIER, Ending
 from monitord.sessions.model import Json, dump, new_id
+from monitord.storage.ledger import STORAGE_ERRORS
 from monitord.text import harmless, one_line, printable
 
 if TYPE_CHECKING:
@@ -39,6 +43,17 @@ def _desktop_argv(notice: Json) -> list[str] | None:
         body = body.replace("\\", "\\\\").replace("&", "&amp;").replace("<", "&lt;")
         return [program, "--app-name=monitord", "--", title, body]
     return None
+
+
+def _shown(session_id: str | None, kind: str, text: str, now: float, conversation_id: str | None) -> Json:
+    return {
+        "id": new_id("ntc"),
+        "sessionId": session_id,
+        "kind": kind,
+        "text": text,
+        "createdAt": iso(now),
+        "conversationId": conversation_id,
+    }
 
 
 class Notices:
@@ -67,15 +82,8 @@ class Notices:
         ):
             return None
         turn = core.turns.running(session_id) if session_id else None
-        notice = {
-            "id": new_id("ntc"),
-            "sessionId": session_id,
-            "kind": kind,
-            "text": mask(harmless(printable(text)), core.environments.secrets()),
-            "createdAt": iso(now),
-            "conversationId": turn and turn.conversation_id,
-            **fields,
-        }
+        text = mask(harmless(printable(text)), core.environments.secrets())
+        notice = _shown(session_id, kind, text, now, turn.conversation_id if turn else None) | fields
         with core.ledger.transaction():
             core.ledger.execute(
                 "INSERT INTO notices (session_id, created_at, once, deliver_at, shown) VALUES (?, ?, ?, ?, ?)",
@@ -91,6 +99,25 @@ class Notices:
             core.logs.emit(session_id if session and not session.closed_at else None, "notice", **notice)
             core.ledger.after_commit(self._ring)
         return notice
+
+    async def call_out(self, kind: str, text: str) -> None:
+        """Hand a notice to the `notify` command or the desktop, once, when the ledger cannot store it."""
+        core = self._core
+        notice = _shown(None, kind, harmless(printable(text)), core.clock.now(), None)
+        script, env = core.config.current.notify, dict(os.environ)
+        with suppress(Refused, *STORAGE_ERRORS):
+            env = core.environments.for_command(None)
+        if argv := [shell(), "-c", script] if script else _desktop_argv(notice):
+            with suppress(OSError), anyio.move_on_after(10, shield=True):
+                await anyio.run_process(
+                    argv,
+                    input=orjson.dumps(notice) + b"\n",
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    check=False,
+                    cwd=core.paths.home,
+                    env=env,
+                )
 
     def _ring(self) -> None:
         self._added.set()
@@ -144,7 +171,7 @@ class Notices:
                 )
 
     async def _deliver(self, seq: int, shown: str, attempts: int) -> None:
-        core, key, retry_at = self._core, f"notify {seq}", None
+        core, key, retry_at = self._core, f"{NOTIFIER} {seq}", None
         env, script = core.environments.for_command(None), core.config.current.notify
         ending = None
         if script:

@@ -7,7 +7,8 @@ about a line commits together with the mark after that line.
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 import anyio.lowlevel
@@ -16,8 +17,11 @@ import orjson
 from msgspec.structs import replace
 
 from monitord.process.lines import Block, Splitter
-from monitord.process.spool import SEGMENT, Spool
+from monitord.process.spool import READ_SIZE, SEGMENT, Spool
+from monitord.sessions.allowance import Allowance, NoRoom
 from monitord.sessions.model import Json
+from monitord.storage.disk import is_full
+from monitord.storage.ledger import STORAGE_ERRORS
 from monitord.storage.records import Records, encode_lines, output_head
 
 if TYPE_CHECKING:
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
 _FLOOD = 4096  # A block of this many bytes waits its turn behind the other large ones.
 _WRITE_BEHIND = 64 << 10
 _SAVE_EVERY = 4 * SEGMENT
+_RECORD = 120  # About what a record adds to its line.
 _GATHER_FOR = 0.02
 _SHRINK_AFTER = 5.0
 
@@ -62,9 +67,18 @@ Act = Callable[[Progress], Progress]
 Reader = Callable[["Output", Block], Awaitable[None]]
 
 
+class _Write(NamedTuple):
+    """A block on its way to the log."""
+
+    tally: int  # After it.
+    write: Callable[[], None]
+    size: int
+
+
 class Output:
     __slots__ = (
         "_act",
+        "_allowance",
         "_gathered",
         "_limit",
         "_mark",
@@ -83,7 +97,8 @@ class Output:
         self._gathered: list[Any] = []
         self._act: Act | None = None
         self._saved, self._saved_at = self._mark.offset, 0.0
-        self._unconfirmed: list[tuple[int, Callable[[], None]]] = []  # Each with the tally after it.
+        self._unconfirmed: list[_Write] = []
+        self._allowance: Allowance | None = None
         self._limit: int | None = None
         self._waiting: anyio.CancelScope | None = None
 
@@ -94,6 +109,35 @@ class Output:
             self._waiting.cancel()
 
     async def pump(self, reader: Reader, on_output: Callable[[], object] | None) -> None:
+        try:
+            await self._pump(reader, on_output)
+        except NoRoom:
+            await self._drop_the_rest()
+
+    async def _drop_the_rest(self) -> None:
+        job = self.job
+        self._unconfirmed.clear()
+        await self._settle()
+        if job.plan.source and not job.finished:
+            names = {"monitorId" if job.plan.source.startswith("mon_") else "messageId": job.plan.source}
+            emit = partial(
+                job.core.logs.emit, job.plan.session_id, "log.dropped", **names, stream=self.stream
+            )
+            await job.core.persist(emit)
+
+    async def _store[T](self, write: Callable[[], T], size: Callable[[], int]) -> T:
+        """Like `persist`, for output. On a full disk it gets only its allowance of the reserve."""
+        core = self.job.core
+        try:
+            return write()
+        except STORAGE_ERRORS as error:
+            if not is_full(error):
+                return await core.persist(write)
+            core.ledger.disk.note_full(error)
+        self._allowance = self._allowance or Allowance(self.job)
+        return await self._allowance.store(write, size)
+
+    async def _pump(self, reader: Reader, on_output: Callable[[], object] | None) -> None:
         core, spool = self.job.core, self._spool
         # After a power cut the spool may be shorter than the mark.
         splitter = Splitter(min(self._mark.offset, spool.end), self._mark.after_cr, self.job.plan.max_line)
@@ -121,7 +165,9 @@ class Output:
 
     async def _feed(self, splitter: Splitter, reader: Reader) -> None:
         core, spool = self.job.core, self._spool
-        data = await core.persist(spool.read, splitter.offset)
+        data = await self._store(
+            partial(spool.read, splitter.offset), lambda: min(spool.waiting(), READ_SIZE)
+        )
         if not data:  # Unless the FIFO has ended, a power cut has left a hole in the spool.
             splitter.offset = min(spool.end, (splitter.offset // SEGMENT + 1) * SEGMENT)
         yielded = False
@@ -160,19 +206,19 @@ class Output:
             if (skip := tally[stream] - taken) < count:
                 core.logs.write_output(session_id, source, stream, encode(skip), count - skip)
 
-        self._unconfirmed.append((taken + count, write))
+        self._unconfirmed.append(_Write(taken + count, write, len(block.data) + count * _RECORD))
         if len(block.data) >= _WRITE_BEHIND and not self.job.finished:
             with suppress(OSError):
                 landed = core.logs.write_behind(session_id, source, stream, taken, encode(0), count)
                 if landed is not None:
-                    self._unconfirmed = [entry for entry in self._unconfirmed if entry[0] > landed]
+                    self._unconfirmed = [entry for entry in self._unconfirmed if entry.tally > landed]
                     return
         await self._confirm()
 
     async def _confirm(self) -> None:
         """Make sure that each block so far is in the log. Writing one that is there does nothing."""
         while self._unconfirmed:
-            await self.job.core.persist(self._unconfirmed[0][1])
+            await self._store(self._unconfirmed[0].write, lambda: self._unconfirmed[0].size)
             del self._unconfirmed[0]
 
     def _advance(self, block: Block, records: int) -> None:
@@ -189,7 +235,8 @@ class Output:
             await self._save()
         self._advance(block, block.size if records is None else records)
         self._act = act or self._act
-        if act or len(block.data) < _FLOOD or self._mark.offset - self._saved >= _SAVE_EVERY:
+        save_every = SEGMENT // 4 if self.job.core.logs.cramped else _SAVE_EVERY
+        if act or len(block.data) < _FLOOD or self._mark.offset - self._saved >= save_every:
             await self._settle()
         elif self._act and anyio.current_time() - self._saved_at > _GATHER_FOR:
             await self._save()

@@ -8,22 +8,26 @@ A log and the ledger cannot commit together, so two things bridge a crash betwee
   position. At start the rest are counted, and the command's reader skips that many.
 """
 
-import errno
 import os
 import shutil
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from monitord.clock import Clock
+import anyio
+
+from monitord.clock import HOUR, Clock, stamp
 from monitord.paths import Paths
 from monitord.storage.backlog import Backlog
 from monitord.storage.config import ConfigFile
+from monitord.storage.disk import no_space
 from monitord.storage.eventlog import EventLog, write_records
 from monitord.storage.ledger import Ledger
-from monitord.storage.records import OUTPUT_HEAD, Records, encode_event
+from monitord.storage.records import OUTPUT_HEAD, STAMP, Records, encode_event
 from monitord.storage.segments import Snapshot
+from monitord.storage.trimming import SMALL_LOG, Trimming, segment_size
 from monitord.timer import Timer
 
 _MIGRATIONS = [
@@ -39,6 +43,8 @@ _MIGRATIONS = [
     """
 ]
 _SAVE_TALLIES_EVERY = 16 << 20  # Bounds what a start must count.
+_CRAMPED = 256 << 20
+_FILLS_A_QUOTA = 32 << 20  # Logs that are smaller than this are not why a quota was reached.
 
 Tally = dict[str, int]  # Records in the log, by stream.
 
@@ -60,7 +66,18 @@ class Logs:
         self._saved_at: dict[str | None, int] = {}
         self._writer = ThreadPoolExecutor(1, "monitord-log")
         self._backlog: Backlog | None = None
-        self.on_trim: Callable[[str | None, int, int], object] = lambda session_id, size, position: None
+        self._disk = ledger.disk
+        self._trimming = Trimming[EventLog]()
+        self._free = self._disk.free()  # At the last look.
+        self._unseen = self._spent = 0  # Written since then, and what the reserve had given out by then.
+        self._quota: tuple[int, float] | None = (
+            None  # The size of the logs at which one was reached, and when.
+        )
+        self._skew = timer.awake.known_skew
+        self._reached = b""  # How far the clock had got when it was last set back.
+        self._stepped: set[str | None] = set()  # The logs that have been written since.
+        # It is given the session, the bytes dropped, the position after them, and whether the disk was the reason.
+        self.on_trim: Callable[[str | None, int, int, bool], object] = lambda *facts: None
         ledger.migrate("logs", _MIGRATIONS)
         ledger.on_begin = self._clear_outbox
         with suppress(FileNotFoundError):
@@ -69,6 +86,16 @@ class Logs:
                     self._log(entry.name)
         self._recover_tallies()
         self._recover_outbox()
+        self._disk.refill()
+
+    @property
+    def has_sessions(self) -> bool:
+        return any(self._logs)
+
+    @property
+    def cramped(self) -> bool:
+        """Whether the disk has so little room that output should not linger in spools."""
+        return self._free < _CRAMPED or self._disk.full
 
     def _log(self, session_id: str | None) -> EventLog:
         if self._backlog and self._backlog.log.session_id == session_id:
@@ -106,19 +133,48 @@ class Logs:
             self._timer.set(("outbox", session_id), self._clock.now(), lambda: self._flush(session_id))
 
     def _flush(self, session_id: str | None) -> None:
-        if pending := self._pending.get(session_id):
-            landed = self._append(session_id, b"".join([record for _, record in pending]), len(pending))
-            self._written += [(seq,) for seq, _ in pending[:landed]]
-            del pending[:landed]
-            if pending:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            del self._pending[session_id]
+        while pending := self._pending.get(session_id):
+            self._disk.insist(self._append_events, session_id, pending, size=len(pending[0][1]))
+        self._pending.pop(session_id, None)
+
+    def _append_events(self, session_id: str | None, pending: list[tuple[int, bytes]]) -> None:
+        """Append the first of them, as far as they are in order of time."""
+        records = [pending[0][1]]
+        for _, record in pending[1:]:
+            if record[STAMP] < records[-1][STAMP]:
+                break
+            records.append(record)
+        landed = self._append(session_id, b"".join(records), len(records))
+        if landed:
+            self._logs[session_id].latest = records[landed - 1][STAMP]
+        self._written += [(seq,) for seq, _ in pending[:landed]]
+        del pending[:landed]
+        if landed < len(records):
+            raise no_space()
+
+    def look_at_clock(self) -> None:
+        """A log may be quiet for long after the clock is set back, and must then still note how far that had got."""
+        skew = self._timer.awake.skew
+        if skew < self._skew - 1:
+            self._reached = stamp(self._clock.now() + self._skew - skew).encode()
+            self._stepped.clear()
+        self._skew = skew
+
+    def _note_time(self, log: EventLog, position: int, data: Records) -> None:
+        self.look_at_clock()
+        reached = b"" if log.session_id in self._stepped else self._reached
+        log.note_time(position, bytes(data[STAMP]), reached)
+        if reached:
+            self._stepped.add(log.session_id)
+
+    def _segment_bytes(self) -> int:
+        return min(self._config.last.logs.segment_bytes, segment_size(self._free))
 
     def _prepare(self, log: EventLog, size: int) -> int:
         """Open the log for an append of this size."""
         kept = log.kept
         try:
-            if log.end - log.base + size > self._config.last.logs.segment_bytes:
+            if log.end - log.base + size > self._segment_bytes():
                 log.rotate()
             return log.open_to_append()
         finally:
@@ -131,6 +187,10 @@ class Logs:
         limits = self._config.last.logs
         log.grew(written)
         self._total += written
+        self._trimming.grew(log, written)
+        self._unseen += written
+        if self._unseen > min(segment_size(self._free) // 2, _SAVE_TALLIES_EVERY):
+            self._timer.set("disk", 0, self.look_at_disk)
         if (
             log.kept > limits.session_bytes
             or self._total > limits.total_bytes
@@ -143,6 +203,7 @@ class Logs:
         log = self._log(session_id)
         fd = self._prepare(log, len(data))
         try:
+            self._note_time(log, log.end, data)
             return self._account(log, data, count, write_records(fd, data))
         finally:
             os.close(fd)
@@ -153,7 +214,7 @@ class Logs:
         landed = self._append(session_id, data, count)
         self.tally(session_id, source)[stream] += landed
         if landed < count:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise no_space()
 
     def write_behind(
         self, session_id: str, source: str, stream: str, after: int, data: Records, count: int
@@ -163,13 +224,14 @@ class Logs:
         Returns the tally so far, or None if they would not follow on, and so are left to `write_output`.
         """
         backlog, log = self._backlog, self._logs.get(session_id)
-        full = backlog and backlog.end - backlog.log.base + len(data) > self._config.last.logs.segment_bytes
+        full = backlog and backlog.end - backlog.log.base + len(data) > self._segment_bytes()
         if backlog and (backlog.log is not log or backlog.short or full):
             self._catch_up()
         tally, promised = self._tallies[session_id][source], self._backlog.promised if self._backlog else {}
         if not log or session_id in self._pending or promised.get((source, stream), tally[stream]) != after:
             return None
         self._backlog = self._backlog or Backlog(log, self._prepare(log, len(data)), self._writer)
+        self._note_time(log, self._backlog.end, data)
         self._backlog.promised[source, stream] = after + count
 
         def landed(written: int) -> None:
@@ -233,18 +295,74 @@ class Logs:
                 if grown.kept > limits.session_bytes
                 else max(self._logs.values(), key=lambda it: it.kept)
             )
-            if (kept := log.kept) < 4096:  # The event that reports a trim would replace what was gained.
+            if log.kept < 4096:  # The event that reports a trim would replace what was gained.
                 break
-            self._save_tallies(log)
-            size, position = log.trim()
+            self._trim(log, for_disk=False)
+
+    def _trim(self, log: EventLog, *, for_disk: bool) -> int:
+        """Returns how much smaller the logs have become."""
+        self._catch_up()
+        self._save_tallies(log)
+        kept = log.kept
+        try:
+            size, position = self._disk.insist(log.trim, SMALL_LOG // 2 if for_disk else 0)
+        finally:
             self._total += log.kept - kept
-            if size:
-                self.on_trim(log.session_id, size, position)
+        self._trimming.trimmed(gained := kept - log.kept)
+        if size:
+            self.on_trim(log.session_id, size, position, for_disk)
+        return gained
+
+    def _room(self) -> int:
+        """What is free. A quota shows only when it is reached, so for an hour the logs' size at that time counts."""
+        now, free = time.monotonic(), self._disk.free()
+        if self._quota and now - self._quota[1] > HOUR:
+            self._quota = None
+        if self._disk.over_quota and self._total > _FILLS_A_QUOTA:
+            self._quota = self._total, now
+        if self._disk.over_quota:
+            return 0
+        return min(free, max(self._quota[0] - self._total, 0)) if self._quota else free
+
+    def look_at_disk(self, flooded: str | None = None) -> None:
+        """Trim logs if the disk is short, and refill the reserve. `flooded` is a log whose flood has found it full."""
+        disk, trimming = self._disk, self._trimming
+        trimming.grew(None, disk.spent - self._spent)
+        self._unseen, self._spent, self._free = 0, disk.spent, self._room()
+        disk.refill()
+        trimming.look(self._total, self._free)
+        if flooded:
+            trimming.floods(self._log(flooded))
+        # What a trim frees is added up, because some file systems show it only seconds later.
+        while log := trimming.choose(self._logs.values(), self._total, self._free):
+            if (gained := self._trim(log, for_disk=True)) <= 0:
+                break
+            self._free += gained
+            disk.refill()
+
+    def _drop(self, session_id: str) -> str:
+        """Stop keeping a log, and return its folder."""
+        self._catch_up()
+        self._written += [(seq,) for seq, _ in self._pending.pop(session_id, [])]
+        self._stepped.discard(session_id)
+        if log := self._logs.pop(session_id, None):
+            self._total -= log.kept
+            self._trimming.forget(log)
+        return self._paths.log_folder(session_id)
 
     def delete(self, session_id: str) -> None:
-        self._written += [(seq,) for seq, _ in self._pending.pop(session_id, [])]
-        self._total -= self._log(session_id).kept
-        shutil.rmtree(self._logs.pop(session_id).folder, ignore_errors=True)
+        shutil.rmtree(self._drop(session_id), ignore_errors=True)
+
+    async def delete_many(self, session_ids: Iterable[str]) -> None:
+        """Like `delete`, in a thread. Follow it with `forget`, in the transaction that deletes each session."""
+        folders = [self._drop(session_id) for session_id in session_ids]
+        await anyio.to_thread.run_sync(lambda: [shutil.rmtree(it, ignore_errors=True) for it in folders])
+        self._disk.refill()
+
+    def forget(self, session_id: str) -> None:
+        """Delete what has been logged since `delete_many`."""
+        if session_id in self._logs:
+            self.delete(session_id)
 
     def _recover_tallies(self) -> None:
         positions: defaultdict[str, dict[bytes, int]] = defaultdict(dict)

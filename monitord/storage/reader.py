@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
-from monitord.clock import stamp
 from monitord.errors import NotFound
 from monitord.paths import Paths
+from monitord.storage.clock_steps import first_since
 from monitord.storage.filters import Filter
 from monitord.storage.records import encode_event
 from monitord.storage.segments import OPEN_NAME, Snapshot
@@ -63,7 +63,7 @@ class LogReader:
         with Snapshot(self.folder) as snapshot:
             self.position = snapshot.start if position is None else position
             if position is None and since is not None:
-                self.position = snapshot.first_since(stamp(max(since, 0)))
+                self.position = first_since(snapshot, self.folder, max(since, 0), time.time())
             if position is None and tail is not None:
                 self.position = self._last(snapshot, tail)
 

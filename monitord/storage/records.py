@@ -11,6 +11,8 @@ from monitord.clock import stamp
 
 Records = bytes | memoryview
 
+STAMP = slice(7, 34)  # Where a record has its `ts`.
+
 _LARGE = 64 << 10
 _LF_TO_DEL = bytes.maketrans(b"\n", b"\x7f")
 

@@ -74,14 +74,18 @@ class Snapshot:
             os.close(fd)
 
     def _read(self, segment: Segment, position: int, size: int) -> bytes:
-        """Empty if the segment has been trimmed meanwhile."""
+        """Empty if the segment has been trimmed meanwhile, wholly or in part."""
         if segment not in self._fds:
             if len(self._fds) > 1:
                 os.close(self._fds.popitem()[1])
             try:
-                self._fds[segment] = os.open(segment.path, os.O_RDONLY)
+                fd = os.open(segment.path, os.O_RDONLY)
             except FileNotFoundError:
                 return b""
+            if os.fstat(fd).st_size != segment.end - segment.start:
+                os.close(fd)
+                return b""
+            self._fds[segment] = fd
         return os.pread(self._fds[segment], min(size, segment.end - position), position - segment.start)
 
     def forward(self, position: int, chunk: int = CHUNK) -> Iterator[tuple[int, bytes]]:
@@ -119,20 +123,22 @@ class Snapshot:
         cut = data.find(b"\n") + 1
         return (at + cut, data[cut:]) if cut < len(data) else next(blocks, (self.end, b""))
 
-    def first_since(self, stamp: str) -> int:
-        """The position of the first record whose `ts` is not before `stamp`, by bisection."""
-        key = b'{"ts":"' + stamp.encode()
-        low, high = self.start, self.end
-        while high - low > 16384:
+    def first_since(self, stamp: str, low: int, end: int) -> int:
+        """The position of the first record from `low` on whose `ts` is not before `stamp`, or else `end`.
+
+        It bisects all but a short stretch, so the records between the two must be in order of time.
+        """
+        key, first, high = b'{"ts":"' + stamp.encode(), low, end
+        while high - low > 16384 and end - first > 2 * CHUNK:
             middle = (low + high) // 2
             at, data = self._record_after(middle)
-            if data and data[: len(key)] < key:
+            if at < end and data and data[: len(key)] < key:
                 low = at
             else:
                 high = middle
         for at, data in self.forward(low, 32768):
             for record in data.split(b"\n")[:-1]:
-                if record >= key:
-                    return at
+                if record >= key or at >= end:
+                    return min(at, end)
                 at += len(record) + 1
-        return self.end
+        return end

@@ -6,10 +6,13 @@ from contextlib import suppress
 
 import anyio
 
+from monitord.errors import Refused
 from monitord.paths import Paths, make_folder, replace_file
+from monitord.storage.disk import is_full
 from monitord.storage.ledger import Ledger, read_only
 
 _DELAY = 0.25
+_ON_A_FULL_DISK = 2.0
 _BYTES_A_SECOND = 6 << 20  # Else filling a queue would cost the square of its length.
 
 View = tuple[str, str]  # A folder and a session's id.
@@ -47,7 +50,9 @@ class Views:
             await anyio.sleep(_DELAY)
             now = time.monotonic()
             self._resting = {view: until for view, until in self._resting.items() if until > now}
-            await self._flush(self._stale - self._resting.keys())
+            with suppress(Refused):  # The ledger is damaged or gone, which ends the daemon.
+                self._ledger.check()
+                await self._flush(self._stale - self._resting.keys())
 
     async def flush(self) -> None:
         await self._flush(set(self._stale))
@@ -56,26 +61,40 @@ class Views:
         self._stale -= stale
         try:
             if stale:
-                self._resting |= await anyio.to_thread.run_sync(self._write, stale)
+                resting, unwritten = await anyio.to_thread.run_sync(self._write, stale)
+                self._resting |= resting | dict.fromkeys(unwritten, time.monotonic() + _ON_A_FULL_DISK)
+                self._stale |= unwritten
         except BaseException:
             self._stale |= stale
             raise
         if not self._stale:
             self._bell = anyio.Event()
 
-    def _write(self, stale: set[View]) -> dict[View, float]:
-        """Returns when each of the large ones may be written again."""
-        resting = {}
+    def _write(self, stale: set[View]) -> tuple[dict[View, float], set[View]]:
+        """Returns when each of the large ones may be written again, and those that the disk has no room for."""
+        resting, unwritten = {}, set[View]()
         with read_only(self._ledger.path) as db:
             db.text_factory = bytes
-            for folder, session_id in stale:
+            for view in stale:
+                folder, session_id = view
                 path = self._paths.join(folder, f"{session_id}.json")
-                if row := db.execute(self._queries[folder], (session_id,)).fetchone():
-                    make_folder(self._paths.join(folder))
-                    replace_file(path, row[0])
-                    if (rest := len(row[0]) / _BYTES_A_SECOND) > _DELAY:
-                        resting[folder, session_id] = time.monotonic() + rest
-                else:
+                if not (row := db.execute(self._queries[folder], (session_id,)).fetchone()):
                     with suppress(FileNotFoundError):
                         os.unlink(path)
-        return resting
+                elif unwritten or not _replace(path, row[0]):
+                    unwritten.add(view)
+                elif (rest := len(row[0]) / _BYTES_A_SECOND) > _DELAY:
+                    resting[view] = time.monotonic() + rest
+        return resting, unwritten
+
+
+def _replace(path: str, content: bytes) -> bool:
+    """False on a full disk. A view is only a copy, so it gets nothing from the reserve."""
+    try:
+        make_folder(os.path.dirname(path))
+        replace_file(path, content)
+    except OSError as error:
+        if not is_full(error):
+            raise
+        return False
+    return True
