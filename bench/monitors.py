@@ -36,12 +36,13 @@ def one_by_one(rig: Rig) -> Figures:
     read its configuration, starts the same commands with no shell, all in one call.
 
     Memory is the daemon's RSS, with every module enabled. The wrappers and the one Python process that
-    spawns them, which supervisord does not need, are counted apart, by PSS. Idle CPU is that of the daemon and
-    all its descendants over 3 s, scaled to 10.
+    spawns them, which supervisord does not need, are counted apart, by PSS. So is the keeper, which runs with or
+    without monitors. Idle CPU is that of the daemon and all its descendants over 3 s, scaled to 10.
     """
     client, count, command = rig.client, rig.size(_COUNT), shlex.join(greet_and_wait(rig))
     client.new_session("s")
     empty, threads = rss(rig.daemon), rig.daemon.num_threads()
+    (keeper,) = rig.daemon.children()
     start = time.perf_counter()
     for _ in range(count):
         client.start_monitor("s", command)
@@ -49,7 +50,7 @@ def one_by_one(rig: Rig) -> Figures:
     seconds = time.perf_counter() - start
     _check_running(rig, count)
     idle = rig.idle_cpu(rig.daemon)
-    helpers = [it for it in rig.daemon.children(recursive=True) if it.name() != "cat"]
+    helpers = [it for it in rig.daemon.children(recursive=True) if it.name() != "cat" and it != keeper]
     return {
         "start": seconds,
         "empty": empty,
@@ -58,6 +59,7 @@ def one_by_one(rig: Rig) -> Figures:
         "threads": rig.daemon.num_threads() - threads,
         "pythons": sum("python" in it.exe() for it in helpers),
         "wrappers": sum(map(_pss, helpers)),
+        "keeper": _pss(keeper),
     }
 
 
@@ -124,6 +126,7 @@ def cases(plan: Plan) -> list[Case]:
                 Row("Daemon memory with no monitor", "empty", "MiB", peer, at_most=40, only_on="asyncio"),
                 Row(f"Daemon memory with {many}", "full", "MiB", peer, at_most=55, only_on="asyncio"),
                 Row(f"Memory of the spawner and the wrappers of {many}", "wrappers", "MiB"),
+                Row("Memory of the keeper", "keeper", "MiB"),
                 Row(f"Threads added by {many}", "threads", "", at_most=_POOL),
                 Row(f"Python processes added by {many}", "pythons", "", at_most=1),
                 Row(f"Idle CPU in 10 s with {many}", "idle", "ms", peer, times=3),

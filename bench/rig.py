@@ -12,15 +12,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 import psutil
 
 import monitord
 from bench.model import Missing, Plan, Wrong, expect
-
-T = TypeVar("T")
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools" / "bench"
 PEER_PATH = [TOOLS / "bin", TOOLS / "python" / "bin", TOOLS / "npm" / "node_modules" / ".bin"]
