@@ -29,7 +29,7 @@ test-fleet: .venv/installed-dev
 	tests/fleet/setup.sh
 	$(PYTEST) tests/fleet
 
-# Installs a built wheel, and this repository's last commit, outside the checkout.
+# Installs a built wheel, the last commit and the checkout by the README's commands, and tests this file.
 test-packaging: .venv/installed-dev
 	$(PYTEST) tests/packaging
 
@@ -44,7 +44,7 @@ lint: .venv/installed-dev
 	"$(BIN)/lint-imports"
 
 soak: .venv/installed-dev
-	"$(BIN)/python" -m tests.soak --faults 1000
+	"$(BIN)/python" -m tests.soak $(ARGS)
 
 bench: .venv/installed-dev
 	bench/setup.sh

@@ -9,35 +9,42 @@ import sys
 import pytest
 
 from monitord import open_host
-from monitord.process import launch, tree
+from monitord.process import tree, wrapper
 from monitord.process.platform import LISTS_CHILDREN
 from tests.harness import ROOT, alive, scrubbed, until
-from tests.soak import rounds
+from tests.soak import leaks
+from tests.soak.__main__ import namespace_command
+from tests.soak.costs import Excuses
 from tests.soak.rig import Broken, Usage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the faults are made with Linux calls")
 
 
-def test_a_short_soak(tmp_path, anyio_backend):
-    command = [
-        sys.executable,
-        "-m",
-        "tests.soak",
-        "--faults",
-        "22",
-        "--seed",
-        "7",
-        "--backend",
-        anyio_backend,
-    ]
+@pytest.mark.timeout(600)
+def test_a_short_soak(tmp_path):
+    """One round on each back end."""
+    if not namespace_command():
+        pytest.skip("no pid and mount namespace can be made here")
+    command = [sys.executable, "-m", "tests.soak", "--faults=44", "--jobs=2", "--seed=7"]
     done = subprocess.run(command, cwd=ROOT, env=scrubbed(tmp_path), capture_output=True, text=True)
-    assert done.stdout.endswith("PASSED 22 faults\n"), done.stdout + done.stderr
+    assert "\nPASSED 44 faults" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_harmed_job_excuses_one_failure_and_only_its_own():
+    excuses = Excuses(harmed={"job_a", "job_unknown"}, begun={"job_a", "job_b"})
+    assert [excuses.use(job) for job in ("job_b", "job_a", "job_a", None, None)] == [
+        False,
+        True,
+        False,
+        True,
+        False,
+    ]
 
 
 def test_the_memory_check_tells_a_leak_from_noise():
-    rounds.check_memory([Usage(1, [], 130_000 + number % 3 * 2000, 40 << 20) for number in range(16)])
+    leaks.check_memory([Usage(1, [], 130_000 + number % 3 * 2000, 40 << 20) for number in range(16)])
     with pytest.raises(Broken, match="memory"):
-        rounds.check_memory([Usage(1, [], 130_000 + number * 300, 40 << 20) for number in range(16)])
+        leaks.check_memory([Usage(1, [], 130_000 + number * 300, 40 << 20) for number in range(16)])
 
 
 @pytest.mark.parametrize("kind", ["check", "turn"])
@@ -77,10 +84,9 @@ async def test_a_process_is_not_taken_for_ended_when_no_descriptor_is_left_to_lo
 
 @pytest.mark.anyio
 async def test_a_turn_whose_wrapper_could_not_write_its_pid_still_runs_once(box, state, monkeypatch):
-    wrapper = launch._WRAPPER
-    assert "echo $$ ||" in wrapper
-    full_once = "{ [ -e tried ] || ! : > tried; } && echo $$ ||"
-    monkeypatch.setattr(launch, "_WRAPPER", wrapper.replace("echo $$ ||", full_once))
+    assert "echo $$ ||" in wrapper._SCRIPT
+    full_once = "([ -e tried ] || ! : > tried) && echo $$ ||"
+    monkeypatch.setattr(wrapper, "_SCRIPT", wrapper._SCRIPT.replace("echo $$ ||", full_once))
     async with open_host(state) as host:
         await host.client.new_session("s", exec="echo ran >> runs")
         await host.client.send("s", "go")

@@ -1,17 +1,19 @@
 """One round's sessions, and the requests that are made of them while faults come and go.
 
-Every command writes down that it ran, in a folder that no fault touches.
+Every command writes down that it ran, with its job and a variable of its caller, in a folder that no fault touches.
 """
 
 import itertools
 import shlex
 import threading
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from monitord import MonitordError, Unreachable
+from monitord import Client, MonitordError, Unreachable
+from tests.soak.costs import Costs
 
-FLOOD_LINES = 100_000
+FLOOD_BYTES = 70 << 20  # More than the disk holds.
 HIT_EVERY = 7
 
 
@@ -24,16 +26,25 @@ class Request:
     fate: str = "unknown"  # Or `acknowledged`, or `refused`.
     reply: dict | None = None
     removal: Request | None = None
+    times: tuple[float, float] = (0, 0)  # When it was made, and answered.
+    error: str | None = None
 
 
 class Work:
     def __init__(self, rig, number, chance):
-        self.rig, self.client, self.chance = rig, rig.client, chance
+        self.rig, self.chance, self.costs = rig, chance, Costs()
         self.name = f"r{number}"
+        self.token = (
+            f"token-of-{self.name}"  # It is stored nowhere, so only the keeper can carry it past a kill.
+        )
+        self.client = Client(
+            rig.box.state, env={**rig.box.env, "SOAK_TOKEN": self.token}, cwd="/", start=False
+        )
         self.folder = rig.box.cwd / self.name
         self.doomed = self.folder / "doomed"  # The directory that gets deleted.
         self.doomed.mkdir(parents=True)
         self.lingering = ExitStack()
+        self.lingering.callback(self.client.close)
         self.requests = []
         self.failure = None
         self._tags = (f"{self.name}-{count}" for count in itertools.count())
@@ -44,8 +55,9 @@ class Work:
         for session in self.sessions:
             journal = self._path(f"{session}.journal")
             turn = (
-                f'echo "start $MONITORD_MESSAGE_ID" >> {journal}; cat > {self._path("")}/$MONITORD_MESSAGE_ID\n'
-                f'sleep 0.0$((RANDOM % 6)); echo "$MONITORD_MESSAGE_ID"; echo "end $MONITORD_MESSAGE_ID" >> {journal}'
+                f'm=$MONITORD_MESSAGE_ID; {self._begin("turns")}; echo "start $m $MONITORD_JOB" >> {journal}\n'
+                f'cat > {self._path("")}/$m; sleep 0.$((RANDOM % 8 ? 0 : 2))$((RANDOM % 6)); echo "$m"\n'
+                f'echo "end $m $MONITORD_JOB" >> {journal}'
             )
             cwd = self.doomed if session.endswith("doomed") else self.folder
             self.client.new_session(session, exec=turn, cwd=cwd, max_turns_per_hour=0)
@@ -65,9 +77,16 @@ class Work:
     def _path(self, name):
         return shlex.quote(str(self.folder / name))
 
+    def _begin(self, name):
+        return f'echo "$MONITORD_JOB $SOAK_TOKEN" >> {self._path(name + ".runs")}'
+
+    def harm(self, job):
+        self.rig.note("harm", job)
+        self.costs.harmed.add(job)
+
     def _run(self):
         actions = {self.message: 8, self.remove: 2, self.counter: 3, self.endless: 1, self.stop: 1}
-        actions |= {self.goal: 2, self.schedule: 0.5, self.flood: 0.5}
+        actions |= {self.goal: 2, self.schedule: 0.5}
         try:
             while not self._over.wait(self.chance.choice([0, 0.02, 0.15])):
                 self.chance.choices(list(actions), list(actions.values()))[0](next(self._tags))
@@ -75,12 +94,15 @@ class Work:
             self.failure = error
 
     def _ask(self, request, method, *args, **options):
+        asked_at = time.monotonic()
         try:
             request.reply, request.fate = method(*args, **options), "acknowledged"
-        except Unreachable:
-            pass
-        except MonitordError:
-            request.fate = "refused"
+        except MonitordError as error:
+            request.fate, request.error = (
+                "unknown" if isinstance(error, Unreachable) else "refused",
+                error.cause,
+            )
+        request.times = asked_at, time.monotonic()
         self.requests.append(request)
         return request
 
@@ -104,9 +126,9 @@ class Work:
             it.removal = self._ask(removal, self.client.remove_message, it.session, it.reply["id"])
 
     def _watch(self, request, command, **options):
-        command = f"echo ran >> {self._path(request.tag)}\n{command}"
+        command = f"{self._begin(request.tag)}\n{command}"
         cwd = self.chance.choice([self.folder, self.folder, self.doomed])
-        self._ask(
+        return self._ask(
             request,
             self.client.start_monitor,
             request.session,
@@ -128,7 +150,8 @@ class Work:
             f"  [ $((i % 15)) = 0 ] && sleep 0.{self.chance.randint(0, 2)}5\n"
             f"done; {'kill -9 $$' if status == 137 else f'exit {status}'}"
         )
-        self._watch(request, command, on_line="hit$", cooldown="1s", persistent=self.chance.random() < 0.7)
+        persistent = self.chance.random() < 0.5
+        self._watch(request, command, on_line="hit$", on_silence="30m", cooldown="1s", persistent=persistent)
 
     def endless(self, tag):
         """Children that try to get away. A stop, the timeout or the session's close has to end them."""
@@ -139,9 +162,14 @@ class Work:
         if it := self._pick("endless"):
             it.removal = self._ask(Request("stop", it.session, tag), self.client.stop_monitor, it.reply["id"])
 
-    def flood(self, tag):
-        if not any(it.fate != "refused" for it in self.of_kind("flood")):
-            self._watch(Request("flood", self.flooded, tag), f"seq {FLOOD_LINES}", persistent=True)
+    def flood(self, chance):
+        """Returns whether one has started. A round has one at most."""
+        if any(it.fate != "refused" for it in self.of_kind("flood")):
+            return False
+        width = chance.choice([500, 5000])
+        request = Request("flood", self.flooded, f"{self.name}-flood", {"lines": FLOOD_BYTES // width})
+        command = f"seq -f '%.0f {'x' * width}' {request.facts['lines']}"
+        return self._watch(request, command, persistent=True, no_line_buffer=True).reply
 
     def goal(self, tag):
         """Its check answers from a list, by how often it has run, and prints that number."""
@@ -152,9 +180,9 @@ class Work:
         except MonitordError:
             return
         answers = " ".join(self.chance.choices(["1", "1", "1", "8"], k=self.chance.randint(1, 6)))
-        runs = self._path(tag)
+        runs = self._path(f"{tag}.runs")
         check = (
-            f"echo ran >> {runs}; n=$(wc -l < {runs}); echo $n; sleep 0.05; set -- {answers}; exit ${{!n:-0}}"
+            f"{self._begin(tag)}; n=$(wc -l < {runs}); echo $n; sleep 0.05; set -- {answers}; exit ${{!n:-0}}"
         )
         request = Request("goal", session, tag, {"answers": answers.split()})
         self._ask(request, self.client.set_goal, session, tag, check=check, max_turns=4, cwd=self.folder)
@@ -168,7 +196,10 @@ class Work:
                 "missed": self.chance.choice(["once", "skip"]),
             }
             if self.chance.random() < 0.3:
-                options |= {"if": "[ $((RANDOM % 3)) != 0 ]", "cwd": self.folder}
+                options |= {
+                    "if": f"echo $MONITORD_JOB >> {self._path('conditions')}; [ $((RANDOM % 3)) != 0 ]",
+                    "cwd": self.folder,
+                }
             self._ask(
                 request,
                 self.client.call,
