@@ -68,13 +68,23 @@ def _findable(listener: socket.socket, values: Values) -> socket.socket | None:
 
 
 def _restart(values: Values) -> int:
+    """Returns the new daemon's pid, or 0 if there is no room for another process."""
     argv = values[b"restart"].split(b"\0")
     env = dict(entry.split(b"=", 1) for entry in values[b"restart environment"].split(b"\0"))
-    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
     try:
-        return os.posix_spawn(argv[0], argv, env, file_actions=quiet, setsid=True, setsigdef=[signal.SIGHUP])
+        if pid := os.fork():
+            return pid
     except OSError:
         return 0
+    try:
+        os.setsid()
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        quiet = os.open(os.devnull, os.O_RDWR)
+        os.dup2(quiet, 0)
+        os.dup2(quiet, 1)
+        os.execve(argv[0], argv, env)
+    finally:
+        os._exit(127)
 
 
 def _keep(listener: socket.socket, values: Values) -> None:

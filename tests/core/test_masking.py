@@ -52,8 +52,8 @@ def test_no_secret_in_a_failed_turns_output_reaches_a_notice(one_box):
     [
         *(
             f"x {prefix}{TAIL} y"
-            for prefix in ("ghp_", "github_pat_", "glpat-", "xoxb-", "sk-ant-api03-", "sk-", "AIza")
-        ),
+            for prefix in ("ghp_", "github_pat_", "glpat-", "xoxb-", "sk-ant-api03-")),
+        *(f"x {prefix}{TAIL} y" for prefix in ("sk-", "AIza")),
         *(
             f"x {prefix}{TAIL} y"
             for prefix in ("npm_", "hf_", "sk_live_", "eyJ", "Bearer ", "--token ", "--password=")
