@@ -46,8 +46,13 @@ def make_folder(path: str) -> None:
 def replace_file(path: str, content: bytes) -> None:
     """Write a file so that a reader sees the old content or the new, never a part."""
     draft = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.draft")
-    with open(draft, "wb", opener=private) as file:
-        file.write(content)
+    try:
+        with open(draft, "wb", opener=private) as file:
+            file.write(content)
+    except OSError:
+        if os.path.isfile(draft):  # On a full disk, a part of it would hold the last blocks.
+            os.unlink(draft)
+        raise
     os.replace(draft, path)
 
 

@@ -22,7 +22,7 @@ from monitord.clock import Clock
 from monitord.daemon import restarts
 from monitord.daemon.host import Host, running
 from monitord.daemon.lock import FolderLock
-from monitord.errors import Invalid, Restarting, Unreachable
+from monitord.errors import Invalid, Refused, Restarting, Unreachable
 from monitord.interpreter import daemon_variables
 from monitord.paths import Paths
 from monitord.process.platform import LINUX
@@ -124,7 +124,8 @@ async def _serve(paths: Paths, lock: FolderLock, role: Role, inherited: Json) ->
         replaced = isinstance(control.reason, Restarting)
         if control.was_stopped:
             mark_stopped(paths, True)
-        if control.was_stopped or not (role.started_by or replaced):
+        damaged = isinstance(control.reason, Refused)
+        if control.was_stopped or damaged or not (role.started_by or replaced):
             core.keeper.restart_with((), {})
     return control.was_stopped or replaced
 

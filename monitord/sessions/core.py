@@ -103,10 +103,9 @@ class Core(Supervisor):
             if closed_at is None:
                 self.changed(session_id)
         self.patrols += [self.keeper.mend, self.jobs.patrol]
-        with suppress(OSError):  # The patrol tries again.
-            self.ledger.disk.insist(
-                self.keeper.start, priority=Priority.LEDGER
-            )  # Last, so that the earlier keeper goes on trying if this daemon cannot start.
+        # Last, so that the earlier keeper goes on trying if this daemon cannot start. A patrol retries this one.
+        with suppress(OSError):
+            self.ledger.disk.insist(self.keeper.start, priority=Priority.LEDGER)
 
     def _each_round(self) -> None:
         self.clocks.look_for_jump()
