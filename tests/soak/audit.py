@@ -162,9 +162,14 @@ class Audit:
             require((stdout, counted) == (expected, list(map(str, numbers))), LOST, jobs, end, stdout, stderr)
             require(end["exitCode"] == request.facts["status"], LOST, "the exit code", request, end)
         hits = [line for line in stdout if line.endswith("hit")]
-        require(
-            (end["lines"], end["matches"]) == (len(stdout + stderr), len(hits)), LOST, "a count", jobs, end
-        )
+        if (
+            end["state"] == "lost"
+        ):  # The last lines in its log may have gone with its folder before they were searched.
+            require(end["lines"] <= len(stdout + stderr), REPEATED, "a count", jobs, end)
+            del hits[end["matches"] :]
+        else:
+            require(end["lines"] == len(stdout + stderr), LOST, "a count", jobs, end)
+        require(end["matches"] == len(hits), LOST, "a count", jobs, end)
         self.counts["lines"] += end["lines"]
 
         follow_ups = [event["messageId"] for event in self.find("message.queued", source=monitor)]
@@ -212,7 +217,9 @@ class Audit:
                 "replacedBy" in ends[0] or self.find("notice", kind="goal.ended", goalId=goal), SILENT, ends
             )
             answers = defaultdict(lambda: "0", enumerate(request.facts["answers"], 1))
-            runs = [int(verdict["reason"]) for verdict in verdicts]
+            numbers = [re.match(r"\d+$", verdict["reason"], re.M) for verdict in verdicts]
+            require(all(numbers), "a verdict came from a check that did not run", verdicts)
+            runs = [int(number[0]) for number in numbers]
             words = [{"0": "met", "1": "unmet", "8": "pending"}[answers[run]] for run in runs]
             require(
                 [verdict["verdict"] for verdict in verdicts] == words, LOST, "a verdict", request, verdicts
