@@ -1,14 +1,14 @@
 """The interface that each agent's file fills in."""
 
 import os
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from monitord.agents import transcript
 from monitord.agents.processes import Process
+from monitord.agents.sandboxes import SandboxRules
 from monitord.agents.steps import steps_of
 from monitord.sessions.model import Json
 
@@ -33,13 +33,22 @@ class Conversation(NamedTuple):
     cwd: str
     env: Env
     options: Json  # The session's. docs/agents.md lists them.
+    whole_flags: Sequence[str] = ()  # Its `flags` with their secrets, while those are in memory.
 
     @property
     def arguments(self) -> list[str]:
         """What a headless turn is given so that it has the session's model and permissions."""
         model = self.options.get("model")
-        given = (self.options.get(name, ()) for name in ("flags", "settings", "agentArgs"))
-        return [*([f"--model={model}"] if model else []), *(word for words in given for word in words)]
+        return [
+            *([f"--model={model}"] if model else []),
+            *(self.whole_flags or self.options.get("flags", ())),
+            *self.options.get("agentArgs", ()),
+            *self.options.get("settings", ()),
+        ]
+
+    @property
+    def private_arguments(self) -> set[str]:
+        return set(self.whole_flags).difference(self.options.get("flags", ()))
 
 
 class Presence(NamedTuple):
@@ -80,11 +89,8 @@ class Agent(ABC):
     ] = ()  # Variables that it sets for its commands, and that would mislead a new one.
     patience: Env = MappingProxyType({})  # Variables that make a headless turn wait for its MCP servers.
     only_in_transcript: tuple[str, ...] = ()  # Kinds of step that its headless output lacks.
-
-    def program(self, conversation: Conversation) -> str | None:
-        known = conversation.options.get("program")
-        found = shutil.which(self.name, path=conversation.env.get("PATH", os.defpath))
-        return found or (known and shutil.which(known))
+    # The options that `granted_in_transcript` takes the place of, with their arities.
+    recorded_options: Mapping[str, str] = MappingProxyType({})
 
     def identify(self, process: Process, env: Env) -> str | None:
         """The id of the session for which `process`, if it is this agent, runs a command that has `env`."""
@@ -132,16 +138,35 @@ class Agent(ABC):
     def granted_by_process(self, process: Process, env: Env) -> Json:
         """The session's options that the agent's command line and environment set. They hold no secret."""
 
+    def whole_flags(self, process: Process) -> list[str]:
+        """The `flags` of `granted_by_process`, with what was left out because it may be secret."""
+        return []
+
     @abstractmethod
     def granted_in_transcript(self, conversation: Conversation) -> Json:
-        """The session's options that its last turn had."""
+        """The session's options as the agent last recorded them."""
+
+    def is_narrowed(self, settings: list[str], earlier: list[str]) -> bool:
+        """Whether a person has chosen fewer rights, between two `settings` of `granted_in_transcript`."""
+        return False
+
+    def sandbox_rules(self, conversation: Conversation) -> SandboxRules | None:
+        """What its shell commands may do, or None if they have no sandbox."""
+        return None
+
+    def give_commands(self, conversation: Conversation, variables: Env, file: str) -> Call:
+        """The arguments and variables with which a turn sets `variables` for its shell commands only.
+
+        It may write `file`. An agent with `sandbox_rules` must have this too.
+        """
+        raise NotImplementedError
 
     def withholds_from_servers(self, conversation: Conversation) -> bool:
         """Whether its shell commands get all of its environment, while its MCP servers do not."""
         return False
 
     @abstractmethod
-    def login_variables(self, env: Env) -> Iterable[str]:
+    def login_variables(self, env: Env, arguments: Sequence[str] = ()) -> Iterable[str]:
         """The variables that could hold its login."""
 
     @abstractmethod

@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from types import MappingProxyType
 
@@ -22,19 +23,23 @@ from monitord.agents.agent import (
     Undelivered,
     user_folder,
 )
+from monitord.agents.claude_sandbox import Settings
 from monitord.agents.processes import Process
 from monitord.agents.relays import Relays
+from monitord.agents.sandboxes import SandboxRules
 from monitord.agents.steps import passing_status, steps_of, text_of
+from monitord.paths import replace_file
 from monitord.sessions.model import Json
 
-# The options that widen or narrow what a session may do. A resume forgets them all.
+# The options that set what a session may do, and what it spends. A resume forgets them all.
 _GRANTS = {
     **dict.fromkeys(("--allowedTools", "--allowed-tools", "--disallowedTools", "--disallowed-tools"), "+"),
     **dict.fromkeys(("--tools", "--add-dir", "--mcp-config"), "+"),
     **dict.fromkeys(("--settings", "--setting-sources", "--agent", "--agents", "--plugin-dir"), "1"),
-    "--max-budget-usd": "1",
+    **dict.fromkeys(("--max-budget-usd", "--effort", "--fallback-model", "--autocompact"), "1"),
+    "--betas": "+",
     **dict.fromkeys(("--restricted", "--strict-mcp-config", "--bare", "--safe-mode"), "0"),
-    "--disable-slash-commands": "0",
+    **dict.fromkeys(("--disable-slash-commands", "--no-chrome"), "0"),
 }
 _RESTRICTIONS = (
     *("permissions", "sandbox", "hooks", "disableAllHooks", "enabledPlugins"),
@@ -155,10 +160,14 @@ class Claude(Agent):
     )
 
     patience = MappingProxyType({"CLAUDE_CODE_MCP_STARTUP_WAIT_MS": "10000"})
+    recorded_options = MappingProxyType({"--permission-mode": "1", "--dangerously-skip-permissions": "0"})
 
     def __init__(self) -> None:
         self.relays = Relays()
         self._rested_at: dict[str, float] = {}  # When each session can take a whole burst again.
+        self._sandboxed: dict[
+            str, tuple[int, bool]
+        ] = {}  # By transcript: how far it was read, and what it said.
 
     def _registered(self, env: Env, pid: int | str = "[0-9]*") -> list[Json]:
         """Each running Claude Code keeps a file about itself. One that was killed leaves it behind."""
@@ -268,13 +277,58 @@ class Claude(Agent):
         cwd = next((entry.get("cwd") for entry in self._registered(env, process.pid)), None)
         return {"flags": flags, "cwd": cwd}
 
-    def granted_in_transcript(self, conversation: Conversation) -> Json:
-        for _, line in transcript.backwards(self.transcript(conversation), rb'"permissionMode"'):
-            for found in steps_of(line, lambda record: [{"mode": record["permissionMode"]}]):
-                return {"settings": [f"--permission-mode={found['mode']}"]}
-        return {"settings": conversation.options.get("settings") or ["--permission-mode=default"]}
+    def whole_flags(self, process: Process) -> list[str]:
+        return [word for option in processes.options(process.argv, _GRANTS) for word in option]
 
-    def login_variables(self, env: Env) -> Iterable[str]:
+    def granted_in_transcript(self, conversation: Conversation) -> Json:
+        # A change of mode after the last turn is written as the terminal closes.
+        if not (mode := self._last_recorded(conversation, "permissionMode")):
+            return {"settings": conversation.options.get("settings") or ["--permission-mode=default"]}
+        # /effort overrules the option. Without the option, a resume finds the effort in the settings.
+        effort = "--effort" in conversation.options.get("flags", ()) and self._last_recorded(
+            conversation, "effort"
+        )
+        return {"settings": [f"--permission-mode={mode}", *([f"--effort={effort}"] if effort else [])]}
+
+    def _last_recorded(self, conversation: Conversation, key: str) -> str | None:
+        def read(record: Json) -> list[Json]:
+            return [] if record.get("isSidechain") else [{"text": record[key]}]
+
+        lines = transcript.backwards(self.transcript(conversation), f'"{key}"'.encode())
+        return next((found["text"] for _, line in lines for found in steps_of(line, read)), None)
+
+    def is_narrowed(self, settings: list[str], earlier: list[str]) -> bool:
+        """Any resume in a terminal has the default mode, so only plan mode is a choice for certain."""
+        return "--permission-mode=plan" in set(settings).difference(earlier)
+
+    def sandbox_rules(self, conversation: Conversation) -> SandboxRules | None:
+        settings = Settings(conversation, config_folder(conversation.env))
+        return settings.rules() if settings.enable_sandbox or self._was_sandboxed(conversation) else None
+
+    def _was_sandboxed(self, conversation: Conversation) -> bool:
+        """The transcript also shows a sandbox that no file here turns on, such as an organisation's."""
+        if not (path := conversation.id and self.transcript(conversation)):
+            return False
+
+        def read(record: Json) -> list[Json]:
+            told = record["attachment"]
+            return [{"text": told["content"]}] if told["type"] == "sandbox_instructions" else []
+
+        floor, answer = self._sandboxed.get(path, (0, False))
+        end = next((start for start, _ in transcript.backwards(path, rb"\n", floor)), 0)
+        lines = transcript.backwards(path, rb'"sandbox_instructions"', floor)
+        answer = next((bool(it["text"]) for _, line in lines for it in steps_of(line, read)), answer)
+        self._sandboxed[path] = end, answer
+        return answer
+
+    def give_commands(self, conversation: Conversation, variables: Env, file: str) -> Call:
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+        if own := conversation.env.get("CLAUDE_ENV_FILE"):
+            lines.append(f"[ ! -f {shlex.quote(own)} ] || . {shlex.quote(own)}")
+        replace_file(file, os.fsencode("\n".join(lines) + "\n"))
+        return Call([], conversation.cwd, {"CLAUDE_ENV_FILE": file})
+
+    def login_variables(self, env: Env, arguments: Sequence[str] = ()) -> Iterable[str]:
         return (
             *("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL", "CLAUDE_CODE_OAUTH_TOKEN"),
             *("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY"),

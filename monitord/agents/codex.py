@@ -6,14 +6,16 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 
 import anyio
 import orjson
 
-from monitord.agents import processes, transcript
+from monitord import programs
+from monitord.agents import codex_config, codex_sandbox, processes, transcript
 from monitord.agents.agent import (
     Agent,
     Call,
@@ -26,13 +28,23 @@ from monitord.agents.agent import (
     Undelivered,
     user_folder,
 )
+from monitord.agents.codex_config import override
 from monitord.agents.processes import Process
+from monitord.agents.sandboxes import SandboxRules
 from monitord.agents.steps import passing_status, steps_of, text_of
 from monitord.paths import replace_file
 from monitord.sessions.model import Json
 
 _GRANTS = {"-p": "1", "--profile": "1", "--oss": "0", "--local-provider": "1"}
 _EXEC_GRANTS = {"--ignore-rules": "0", "--ignore-user-config": "0"}
+_SANDBOX_OPTIONS = {
+    **dict.fromkeys(("-s", "--sandbox", "--add-dir"), "1"),
+    **dict.fromkeys(("--dangerously-bypass-approvals-and-sandbox", "--yolo", "--approve-for-me"), "0"),
+}
+# The config keys that say where the model is, and how to log in to it.
+_CONNECTION = re.compile(
+    r"model(_providers?|_reasoning_effort|_catalog_json)?|\w+_base_url|(oss|forced|cli_auth)_\w+"
+)
 _NOT_A_TERMINAL = frozenset({"exec", "e", "review", "app-server", "queue", "exec-server", "mcp-server"})
 _TOOLS_OFF = (
     *("shell_tool", "hooks", "plugins", "apps", "multi_agent", "goals", "view_image"),
@@ -51,20 +63,41 @@ def config_folder(env: Env) -> str:
 
 
 def read_config(env: Env, profile: str | None = None) -> Json:
+    return _read_toml(
+        os.path.join(config_folder(env), f"{profile}.config.toml" if profile else "config.toml")
+    )
+
+
+def _read_toml(path: str) -> Json:
     import tomllib
 
-    name = f"{profile}.config.toml" if profile else "config.toml"
-    with (
-        suppress(OSError, ValueError),
-        open(os.path.join(config_folder(env), name), encoding="utf-8-sig") as file,
-    ):
-        return tomllib.loads(file.read())
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, encoding="utf-8-sig") as file:
+                return tomllib.loads(file.read())
     return {}
 
 
-def _override(key: str, value: object) -> str:
-    """JSON's strings, booleans and arrays are TOML as well."""
-    return f"--config={key}={orjson.dumps(value).decode()}"
+def _config(env: Env, arguments: Sequence[str], cwd: str | None = None) -> Json:
+    """The config that a run with these arguments has. With `cwd`, `trusted` says whether that project is."""
+    argv, config = ["codex", *arguments], _read_toml("/etc/codex/config.toml")
+    overrides = codex_config.overrides_in(argv)
+    profiles = [option[-1] for option in processes.options(argv, {"-p": "1", "--profile": "1"})]
+    for profile in [] if "--ignore-user-config" in argv else [None, *profiles]:
+        config = codex_config.merged(config, read_config(env, profile))
+    if cwd:
+        projects = codex_config.merged(config, overrides).get("projects", {})
+        folders = [cwd, *programs.project_folders(cwd, env.get("HOME"))]
+        trust = next((projects[it].get("trust_level") for it in folders if it in projects), None)
+        for folder in reversed(folders) if trust == "trusted" else ():
+            config = codex_config.merged(config, _read_toml(f"{folder}/.codex/config.toml"))
+        config["trusted"] = trust == "trusted"
+    return codex_config.merged(config, overrides)
+
+
+def _rollout_id(path: str) -> str:
+    """The last UUID in the name. These sort by time, which the name's local time does not always."""
+    return path.removesuffix(".jsonl")[-36:]
 
 
 def _fits_an_argument(text: str) -> bool:
@@ -139,25 +172,6 @@ def _event(event: Json) -> list[Json]:
     return []
 
 
-def _settings(context: Json) -> list[Json]:
-    """A resume takes from config.toml what it is not told, and that may be wider than what the thread had."""
-    policy, profile = (
-        context["sandbox_policy"],
-        (context.get("active_permission_profile") or {}).get("id", ":"),
-    )
-    words = [f"--model={context['model']}"]
-    if not profile.startswith(":"):
-        words.append(_override("default_permissions", profile))
-    elif policy["type"] in ("read-only", "workspace-write", "danger-full-access"):
-        words.append(f"--sandbox={policy['type']}")
-    if words[-1] == "--sandbox=workspace-write":
-        limits = {"writable_roots": [], **policy}
-        words += [_override(f"sandbox_workspace_write.{key}", limits[key]) for key in limits if key != "type"]
-    if isinstance(context["approval_policy"], str):
-        words.append(_override("approval_policy", context["approval_policy"]))
-    return [{"settings": words, "cwd": context["cwd"]}]
-
-
 class Codex(Agent):
     name = "codex"
     title = "Codex"
@@ -170,16 +184,24 @@ class Codex(Agent):
         *("CODEX_TOOL_CALL_ID", "CODEX_CI"),
     )
     only_in_transcript = ("usage", "limit")  # The output's usage counts all of the thread's turns.
+    recorded_options = MappingProxyType({**_SANDBOX_OPTIONS, "-m": "1", "--model": "1"})
 
     def transcript(self, conversation: Conversation) -> str | None:
-        if (known := conversation.options.get("transcript")) and os.path.exists(known):
-            return str(known)
-        for day in sorted(
-            glob.glob(glob.escape(config_folder(conversation.env)) + "/sessions/*/*/*"), reverse=True
-        ):
-            for path in glob.iglob(f"{glob.escape(day)}/rollout-*-{conversation.id}.jsonl"):
-                return path
-        return None
+        """The thread's newest file. Editing an earlier message starts another, in the folder of that day."""
+        known = conversation.options.get("transcript")
+        found = [known] if known and os.path.exists(known) else []
+        days = glob.glob(glob.escape(config_folder(conversation.env)) + "/sessions/*/*/*")
+        for day in sorted(days, reverse=True):
+            last = any(
+                os.path.dirname(path) > day for path in found
+            )  # One more, as the zone may have changed.
+            with suppress(OSError):
+                names = (name for name in os.listdir(day) if f"-{conversation.id}" in name)
+                pattern = rf"rollout-.*-{conversation.id}(_[\w-]+)?\.jsonl"
+                found += [os.path.join(day, name) for name in names if re.fullmatch(pattern, name)]
+            if last:
+                break
+        return max(found, key=_rollout_id, default=None)
 
     def read_transcript(self, record: Json) -> list[Json]:
         if record["type"] == "token_usage_record":
@@ -256,17 +278,56 @@ class Codex(Agent):
         return ["exec", "--json", *anywhere, *given, *resume, "-"]
 
     def granted_by_process(self, process: Process, env: Env) -> Json:
-        found = processes.options(process.argv, _GRANTS | _EXEC_GRANTS)
-        overrides = processes.options(process.argv, {"-c": "1", "--config": "1"})
-        # Not what it sets, which may be secret.
-        found += [it for it in overrides if re.match(rf"{_POLICY}\.(?!set\b)", it[-1])]
-        return {"flags": [word for option in found for word in option]}
+        return {"flags": self._flags(process, codex_config.without_secrets)}
+
+    def whole_flags(self, process: Process) -> list[str]:
+        return self._flags(process, dict)
+
+    def _flags(self, process: Process, choose: Callable[[Json], Json]) -> list[str]:
+        options = processes.options(process.argv, _GRANTS | _EXEC_GRANTS)
+        overrides = codex_config.overrides_in(process.argv)
+        overrides = {key: overrides[key] for key in overrides if key not in codex_sandbox.RECORDED_KEYS}
+        return [*(word for option in options for word in option), *codex_config.as_options(choose(overrides))]
+
+    def _recorded(self, conversation: Conversation) -> Json | None:
+        path = self.transcript(conversation) if conversation.id else None
+        lines = transcript.backwards(path, codex_sandbox.SETTINGS_RECORDS)
+        records = (found for _, line in lines for found in steps_of(line, codex_sandbox.settings_in))
+        if (last := next(records, None)) and "model_provider_id" not in last:  # A `turn_context` has none.
+            return last | {"model_provider_id": next(records, {}).get("model_provider_id")}
+        return last
 
     def granted_in_transcript(self, conversation: Conversation) -> Json:
-        for _, line in transcript.backwards(self.transcript(conversation), rb'"turn_context"'):
-            for found in steps_of(line, lambda record: _settings(record["payload"])):
-                return found
+        if settings := self._recorded(conversation):
+            return {"settings": codex_sandbox.resume_options(settings), "cwd": settings.get("cwd")}
         return {"settings": conversation.options.get("settings") or ["--sandbox=read-only"]}
+
+    def is_narrowed(self, settings: list[str], earlier: list[str]) -> bool:
+        return codex_sandbox.breadth(settings) < codex_sandbox.breadth(earlier)
+
+    def sandbox_rules(self, conversation: Conversation) -> SandboxRules | None:
+        env = conversation.env
+        try:
+            config = _config(env, conversation.arguments, conversation.cwd)
+            if settings := self._recorded(conversation):
+                rules = codex_sandbox.recorded_rules(settings, env)
+            else:
+                options = processes.options(["codex", *conversation.arguments], _SANDBOX_OPTIONS)
+                rules = codex_sandbox.configured_rules(config, options, conversation.cwd, env)
+            # Behind its proxy a command reaches only some hosts, which a Sandbox cannot say.
+            proxied = config.get("features", {}).get("network_proxy") or (settings or {}).get("network")
+        except TypeError, AttributeError, ValueError:  # Codex will refuse such a config too.
+            return SandboxRules()
+        return rules and rules._replace(
+            read_only=[*rules.read_only, config_folder(env)], network=rules.network and not proxied
+        )
+
+    def give_commands(self, conversation: Conversation, variables: Env, file: str) -> Call:
+        policy = _config(conversation.env, conversation.arguments, conversation.cwd).get(_POLICY, {})
+        wanted = {name: value for name, value in variables.items() if name not in policy.get("set", ())}
+        return Call(
+            [override(f"{_POLICY}.set.{name}", wanted[name]) for name in wanted], conversation.cwd, {}
+        )
 
     def withholds_from_servers(self, conversation: Conversation) -> bool:
         """A person who has set a policy does not want commands to get everything."""
@@ -282,8 +343,8 @@ class Codex(Agent):
                     return False
         return not any(_POLICY in word for word in conversation.arguments)
 
-    def login_variables(self, env: Env) -> Iterable[str]:
-        config = read_config(env)
+    def login_variables(self, env: Env, arguments: Sequence[str] = ()) -> Iterable[str]:
+        config = _config(env, arguments)
         provider = config.get("model_providers", {}).get(config.get("model_provider"), {})
         return [provider["env_key"]] if "env_key" in provider else ["CODEX_API_KEY"]
 
@@ -293,13 +354,19 @@ class Codex(Agent):
         )
         replace_file(schema, orjson.dumps(question.schema))
         replace_file(instructions, question.instructions.encode())
+        given = ["codex", *conversation.arguments]
         options = processes.options(
-            ["codex", *conversation.arguments], {**_GRANTS, "--model": "1", "-m": "1"}
+            given, {**_GRANTS, "--ignore-user-config": "0", "--model": "1", "-m": "1"}
         )
-        profiles = [None, *(option[-1] for option in options if option[0] in ("-p", "--profile"))]
-        servers = {
-            name for each in profiles for name in read_config(conversation.env, each).get("mcp_servers", ())
-        }
+        # The words stay as they are, so that the secret ones are known for that.
+        options += [
+            [f"--config={value}"]
+            for _, *values in processes.options(given, {"-c": "1", "--config": "1"})
+            for value in values
+            if _CONNECTION.fullmatch(re.split(r"[.= ]", value)[0])
+        ]
+        kept = [word for option in options for word in option]
+        servers = _config(conversation.env, kept).get("mcp_servers", ())
         argv = [
             *(
                 "exec",
@@ -308,12 +375,12 @@ class Codex(Agent):
                 "--sandbox=read-only",
                 f"--output-schema={schema}",
             ),
-            *(word for option in options for word in option),
-            _override("model_instructions_file", instructions),
-            _override("web_search", "disabled"),
+            *kept,
+            override("model_instructions_file", instructions),
+            override("web_search", "disabled"),
             # Unlike --disable, these pass in a version that lacks the feature.
-            *(_override(f"features.{feature}", False) for feature in _TOOLS_OFF),
-            *(_override(f"mcp_servers.{server}.enabled", False) for server in sorted(servers)),
+            *(override(f"features.{feature}", False) for feature in _TOOLS_OFF),
+            *(override(f"mcp_servers.{server}.enabled", False) for server in sorted(servers)),
             "-",
         ]
         return Call(argv, question.folder, conversation.env)  # A project's own config could add servers.

@@ -1,13 +1,14 @@
 """Ties monitord's sessions to the agents' own, and keeps what is known of each in the session's options."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 
-from monitord.agents import processes
+from monitord.agents import launch, processes, transcript
 from monitord.agents.agent import Agent, Conversation
 from monitord.agents.processes import Process
-from monitord.sessions.caller import Caller
+from monitord.sessions.caller import A_JOB, Caller
 from monitord.sessions.core import Core
 from monitord.sessions.model import Json, Session
 from monitord.sessions.store import Setup
@@ -20,6 +21,8 @@ MIGRATIONS = [
 ]
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")  # It goes into paths, patterns and command lines.
+# Holds a session's flags with their secrets, among the agent's own variables, which stay in memory.
+WHOLE_FLAGS = "MONITORD_AGENT_OPTIONS"
 
 
 def _storable(value: object) -> bool:
@@ -33,13 +36,22 @@ class Conversations:
         self.agents = agents
 
     def of(self, session: Session) -> Conversation:
-        # What the agent's commands get may lack its login, so its own environment is held apart from theirs.
+        # The agent's own environment is held apart from that of its commands, which may lack its login, and which
+        # they can fill as they like.
         env = self._core.environments.for_command(session.id, self.owner(session.id))
         for agent in self.agents.values():
             for name in agent.leftovers:
                 env.pop(name, None)
+        whole_flags = json.loads(env.pop(WHOLE_FLAGS, "[]"))
         env = session.options.get("variables", {}) | env
-        return Conversation(session.options.get("agentSessionId", ""), session.cwd, env, session.options)
+        return Conversation(
+            session.options.get("agentSessionId", ""), session.cwd, env, session.options, whole_flags
+        )
+
+    def seen(self, session: Session, path: str | None) -> int | None:
+        """The offset in the transcript at `path` up to which the session's turns are accounted for."""
+        seen: int | None = session.options.get("seen")
+        return 0 if seen and transcript.is_replaced(session.options.get("transcript"), path) else seen
 
     def owner(self, session_id: str) -> str:
         return f"agent of {session_id}"
@@ -65,9 +77,8 @@ class Conversations:
                     return agent, found, process
                 if process.is_named(agent.name):
                     return None
-                # Run by an interpreter, as in `node /usr/bin/claude`, so the process's own facts are not the agent's.
-                if agent in named and process.runs_script(agent.name):
-                    return agent, env[agent.id_variable], None
+                if agent in named and process.runs_script(agent.name):  # As in `node /usr/bin/claude`.
+                    return agent, env[agent.id_variable], process
         # What is left is a command that has outlived its agent, or whose ancestors are hidden.
         agent, *others = named
         conversation = Conversation(env[agent.id_variable], "", env, {})
@@ -76,12 +87,22 @@ class Conversations:
 
     def adopt(self, agent: Agent, conversation_id: str, caller: Caller) -> Session:
         sessions = self._core.sessions
-        session_id, count = conversation_id, 1
-        while sessions.find(session_id):  # Its earlier session was closed.
-            count += 1
+        session_id, count, earlier = conversation_id, 1, None
+        while found := sessions.find(session_id):  # Its earlier session was closed.
+            count, earlier = count + 1, found
             session_id = f"{conversation_id}.{count}"
+        closed = self._core.ledger.value(
+            "SELECT id FROM sessions WHERE json_extract(options, '$.agentSessionId') = ? ORDER BY rowid DESC",
+            conversation_id,
+        )
         setup = Setup(agent.name, {"agentSessionId": conversation_id, "adopted": True}, caller.cwd or "/")
-        return sessions.create(setup, id=session_id, env=caller.env)
+        return sessions.create(
+            setup,
+            id=session_id,
+            env=caller.env,
+            created_by=A_JOB if caller.descent else None,
+            replaces=sessions.find(closed) if closed else earlier,
+        )
 
     def update(self, session_id: str, changes: Json) -> Session:
         """Store options. `cwd` among them is the session's directory."""
@@ -92,9 +113,25 @@ class Conversations:
             self._core.sessions.update(session_id, cwd=cwd, options=options)
         return self._core.sessions.get(session_id)
 
-    def hold_environment(self, session: Session, process: Process | None) -> None:
-        if process and (env := processes.environment(process.pid)):
-            self._core.environments.remember(self.owner(session.id), session.id, env)
+    def hold_environment(self, session: Session, process: Process | None) -> bool:
+        """Keep the environment of an agent that a person started. Returns whether `process` is one."""
+        env = process and processes.environment(process.pid)
+        if not process or not env or env.get("MONITORD_SESSION_ID") == session.id:
+            return False
+        agent = self.agents[session.runner]
+        env.pop(WHOLE_FLAGS, None)
+        if session.options.get("adopted"):
+            whole = agent.whole_flags(process)
+            if whole and whole != agent.granted_by_process(process, env)["flags"]:
+                env[WHOLE_FLAGS] = json.dumps(whole)
+        self._core.environments.remember(self.owner(session.id), session.id, env)
+        return True
+
+    def fix_environment(self, session: Session) -> None:
+        """Give an agent that has no environment of its own the session's, before its calls can change that."""
+        environments, owner = self._core.environments, self.owner(session.id)
+        if session.state != "closed" and owner not in environments.held:
+            environments.remember(owner, session.id, environments.held.get(session.id))
 
     def withheld_from_servers(self, session: Session) -> Mapping[str, str]:
         """What the agent gives its shell commands, if it gives its MCP servers less."""
@@ -104,14 +141,40 @@ class Conversations:
         return {}
 
     def learn(self, session: Session, process: Process | None = None) -> Session:
-        """Note what a person has granted an adopted session, so that a headless turn gets the same."""
-        self.hold_environment(session, process)
-        agent, conversation, changes = self.agents[session.runner], self.of(session), Json()
-        if session.options.get("adopted"):
-            changes = agent.granted_in_transcript(conversation)
-            if process:
-                changes |= agent.granted_by_process(
-                    process, processes.environment(process.pid) or conversation.env
-                )
-                changes["program"] = process.program if process.is_named(agent.name) else None
-        return self.update(session.id, {**changes, "transcript": agent.transcript(conversation)})
+        """Note what a person has granted the session, so that a headless turn gets the same."""
+        started_by_person = self.hold_environment(session, process)
+        agent, conversation, options = self.agents[session.runner], self.of(session), session.options
+        path = agent.transcript(conversation)
+        changes: Json = {"transcript": path, "seen": self.seen(session, path)}
+        conversation = conversation._replace(options=options | {"transcript": path})
+        if options.get("adopted") or options.get("settings"):
+            changes |= agent.granted_in_transcript(conversation)
+        elif "lastSettings" in options:
+            settings = agent.granted_in_transcript(conversation).get("settings", [])
+            if agent.is_narrowed(settings, options["lastSettings"]):
+                arguments = processes.without_options(options.get("agentArgs", ()), agent.recorded_options)
+                model = "" if "--model" in agent.recorded_options else None
+                changes |= {"settings": settings, "agentArgs": arguments, "model": model}
+        if process and started_by_person:
+            if options.get("adopted"):
+                changes |= agent.granted_by_process(process, conversation.env)
+            if launch.is_program_of(agent, process.program):
+                changes |= {"program": process.program, "programAt": self._start_of(session, process)}
+        session = self.update(session.id, changes)
+        # Narrowing its rights does not undo what a session has written.
+        if rules := agent.sandbox_rules(self.of(session)):
+            return self.update(
+                session.id, {"writable": sorted({*options.get("writable", ()), *rules.writable})}
+            )
+        return session
+
+    def _start_of(self, session: Session, process: Process) -> float:
+        """The result varies by a little from call to call, which is not worth a write."""
+        known, start = session.options.get("programAt", 0), processes.exact_start(process)
+        return float(known if abs(known - start) < 0.05 else start)
+
+    def note_own_turn(self, session: Session) -> None:
+        """Remember what monitord's own arguments gave a session, so that a person's later change stands out."""
+        if not session.options.get("adopted") and not session.options.get("settings"):
+            granted = self.agents[session.runner].granted_in_transcript(self.of(session))
+            self.update(session.id, {"lastSettings": granted.get("settings")})

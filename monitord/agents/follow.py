@@ -60,11 +60,21 @@ async def follow(turn: Turn, agent: Agent, conversations: Conversations) -> Outc
     progress, count = Progress(turn.notes["offset"], marker), 0
     conversation = conversations.of(turn.session)
     lost = turn.resumed and not agent.presence(conversation)
-    path, pause, active_at = None, _QUICKEST, time.monotonic()
+    path, pause, active_at = turn.notes.get("transcript"), _QUICKEST, time.monotonic()
     while not progress.ended:
         presence = agent.presence(conversation)
         path = path if transcript.size(path) else agent.transcript(conversation)
         lines = transcript.forwards(path, progress.offset)
+        if (
+            not lines
+            and marker
+            and not progress.found
+            and transcript.is_replaced(path, agent.transcript(conversation))
+        ):
+            # The person edited an earlier message as this one was handed over, and the thread went on in a new file.
+            path, progress = agent.transcript(conversation), Progress(0, marker)
+            turn.note(transcript=path, offset=0)
+            continue
         for start, end, line in lines:
             if not progress.ended:
                 progress.add(start, end, steps.steps_of(line, agent.read_transcript))
@@ -79,7 +89,9 @@ async def follow(turn: Turn, agent: Agent, conversations: Conversations) -> Outc
             turn.note(logged=count)
 
         # A dialog that holds the message back also makes the session busy, but starts no turn.
-        if lines or (presence and presence.busy and (progress.under_way or not marker)):
+        if not lines and progress.found and transcript.is_replaced(path, agent.transcript(conversation)):
+            progress.stop("it was interrupted")
+        elif lines or (presence and presence.busy and (progress.under_way or not marker)):
             active_at = time.monotonic()
         unconfirmed = marker and not progress.found
         gone = not presence and not lines and progress.state.get("answered")
@@ -90,7 +102,7 @@ async def follow(turn: Turn, agent: Agent, conversations: Conversations) -> Outc
         pause = _QUICKEST if lines else min(pause * 1.5, _SLOWEST)
         await anyio.sleep(0 if lines else pause)
 
-    turn.note(seen=progress.offset)
+    turn.note(seen=progress.offset, transcript=path)
     if lost and progress.state.get("error") and marker and progress.under_way:
         return Outcome("interrupted", error=progress.state["error"])
     return steps.outcome(progress.state, route="terminal")

@@ -10,7 +10,7 @@ The plugin (monitord/install/opencode.js) keeps these in `shared_folder`:
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import anyio
@@ -77,7 +77,10 @@ def _error(error: Json) -> Json:
 
 def _settings(record: Json) -> list[Json]:
     model = f"{record['model']['providerID']}/{record['model']['modelID']}"
-    return [{"settings": [f"--agent={record['agent']}", f"--model={model}"], "cwd": record["directory"]}]
+    effort = [f"--variant={variant}"] if (variant := record["model"].get("variant")) else []
+    return [
+        {"settings": [f"--agent={record['agent']}", f"--model={model}", *effort], "cwd": record["directory"]}
+    ]
 
 
 class Opencode(Agent):
@@ -183,7 +186,7 @@ class Opencode(Agent):
                 return found
         return {}
 
-    def login_variables(self, env: Env) -> Iterable[str]:
+    def login_variables(self, env: Env, arguments: Sequence[str] = ()) -> Iterable[str]:
         """Those that its config names, or with neither those nor a stored login, any provider's key."""
         named = []
         for path in (

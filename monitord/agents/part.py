@@ -43,13 +43,22 @@ class Agents(Part):
             core.runners[name] = AgentRunner(core, agent, self.conversations, self._typed)
 
     def identify(self, caller: Caller) -> Session | None:
-        if caller.get("MONITORD_SESSION_ID") or not (calling := self.conversations.calling(caller)):
+        if named := caller.get("MONITORD_SESSION_ID"):
+            if (
+                named.isascii()
+                and (session := self.core.sessions.find(named))
+                and session.runner in self.agents
+            ):
+                self.conversations.fix_environment(session)
+            return None
+        if not (calling := self.conversations.calling(caller)):
             return None
         agent, conversation_id, process = calling
         session = self.conversations.find(agent, conversation_id)
         session = self._heard_from(
             session or self.conversations.adopt(agent, conversation_id, caller), process
         )
+        self.conversations.fix_environment(session)
         self._typed.look(session.id, calling=process is not None)
         return session
 
@@ -61,6 +70,7 @@ class Agents(Part):
 
     def changed(self, session_id: str) -> None:
         if (session := self.core.sessions.find(session_id)) and session.runner in self.agents:
+            self.conversations.fix_environment(session)
             self._typed.changed(session)
             key, upcoming = ("held up", session_id), self.core.turns.next(session)
             if upcoming and (message := upcoming.message):
@@ -99,9 +109,13 @@ class Agents(Part):
         session = turn.session
         if not (agent := self.agents.get(session.runner)):
             return
-        session = self.conversations.update(session.id, {"seen": turn.notes.get("seen")})
+        session = self.conversations.update(
+            session.id, {key: turn.notes.get(key) for key in ("seen", "transcript")}
+        )
         if session.options.get("agentSessionId"):
-            self.conversations.learn(session)
+            if turn.notes.get("route") == "headless":
+                self.conversations.note_own_turn(session)
+            self.conversations.learn(self.core.sessions.get(session.id))
         if outcome.denied and turn.message_id:
             rules = "; ".join(outcome.denied[:5])
             self.core.notices.add(

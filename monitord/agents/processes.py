@@ -1,11 +1,14 @@
 """Looks at the agents' processes. psutil is loaded only once an agent is involved."""
 
 import os
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 _START_SLACK = 5.0
+_TICK = 0.02  # The kernel rounds a start time down to a hundredth of a second.
 
 
 class Process(NamedTuple):
@@ -50,6 +53,16 @@ def still(name: str, pid: int, alive_at: float) -> Process | None:
     )
 
 
+def exact_start(process: Process) -> float:
+    """On Linux `started_at` counts from a boot time in whole seconds: too rough to compare with a file's time."""
+    if sys.platform != "linux":
+        return process.started_at
+    import psutil
+
+    booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return round(booted_at + process.started_at - psutil.boot_time() + _TICK, 2)
+
+
 def _reads_a_terminal(pid: int) -> bool:
     try:
         return os.readlink(f"/proc/{pid}/fd/0").startswith(("/dev/pts/", "/dev/tty"))
@@ -91,20 +104,33 @@ def environment(pid: int) -> dict[str, str] | None:
     return None
 
 
-def options(argv: list[str], arity: dict[str, str]) -> list[list[str]]:
+def options(argv: Sequence[str], arity: Mapping[str, str]) -> list[list[str]]:
     """The options in `argv` that `arity` names, each with its values. An arity is `0`, `1`, or `+` for many."""
+    return _split(argv[1:], arity)[0]
+
+
+def without_options(arguments: Sequence[str], arity: Mapping[str, str]) -> list[str]:
+    return _split(arguments, arity)[1]
+
+
+def _split(arguments: Sequence[str], arity: Mapping[str, str]) -> tuple[list[list[str]], list[str]]:
     found: list[list[str]] = []
+    others: list[str] = []
     wanted = "0"
-    for word in argv[1:]:
+    for index, word in enumerate(arguments):
         name, equals, value = word.partition("=")
         if word == "--":
-            break
+            return found, [*others, *arguments[index:]]
         if name in arity:
             found.append([name, value] if equals else [name])
             wanted = "0" if equals else arity[name]
+        elif arity.get(word[:2]) == "1":  # As in -mgpt.
+            found.append([word[:2], word[2:]])
+            wanted = "0"
         elif word.startswith("-") or wanted == "0":
+            others.append(word)
             wanted = "0"
         else:
             found[-1].append(word)
             wanted = "+" if wanted == "+" else "0"
-    return found
+    return found, others

@@ -1,19 +1,24 @@
 """Carries out a turn for any agent, by the route that fits the moment."""
 
+import os
 import shlex
+import time
 from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
 from msgspec.structs import replace
 
+from monitord import programs
 from monitord.agents import steps, transcript
-from monitord.agents.agent import Agent, Conversation, Question, Route, Undelivered
-from monitord.agents.conversations import Conversations
+from monitord.agents.agent import Agent, Call, Conversation, Question, Route, Undelivered
+from monitord.agents.conversations import WHOLE_FLAGS, Conversations
 from monitord.agents.follow import follow
+from monitord.agents.launch import Launcher, writable_by
 from monitord.agents.typed import TypedTurns
 from monitord.errors import Invalid, Refused
 from monitord.paths import make_folder
 from monitord.process.launch import Command
+from monitord.process.sandbox import Sandbox
 from monitord.sessions.caller import Caller
 from monitord.sessions.core import Core
 from monitord.sessions.job import Ending
@@ -38,11 +43,35 @@ class AgentRunner(Runner):
         conversation = Conversation("", setup.cwd, env, setup.options)
         if any("\0" in word for word in conversation.arguments):
             raise Invalid("--model or --agent-arg holds a NUL byte.")
-        if not self._agent.program(conversation):
-            raise Refused(
-                f"`{self._agent.name}` is not on PATH.", f"Install {self._agent.title}, or use --exec."
-            )
-        return setup
+        name, path = self._agent.name, env.get("PATH", os.defpath)
+        if not (first := programs.find(name, path, ())):
+            raise Refused(f"`{name}` is not on PATH.", f"Install {self._agent.title}, or use --exec.")
+        own, writable = self._core.sessions.of_caller(caller, refresh=False), set[str]()
+        if own and own.runner in self._conversations.agents:
+            writable |= writable_by(self._conversations.agents[own.runner], self._conversations.of(own))
+        chosen: Json = {"writable": sorted(writable)} if writable else {}
+        if found := programs.find(name, path, writable | writable_by(self._agent, conversation)):
+            chosen["program"] = found
+        if not Launcher(self._agent, conversation._replace(options=setup.options | chosen)).program():
+            chosen |= {"program": os.path.realpath(found or first), "programAt": self._trusted_until(caller)}
+        launcher = Launcher(self._agent, conversation._replace(options=setup.options | chosen))
+        if not launcher.program():
+            raise Refused(f"No turn could start: {launcher.why_not()}.")
+        return replace(setup, options=setup.options | chosen)
+
+    def _trusted_until(self, caller: Caller) -> float:
+        """A person vouches for a program as it is now. For anyone else it must be older than every session."""
+        sessions, now = self._core.sessions, time.time()
+        if caller.pid and not sessions.is_automatic(caller):
+            return now
+        return min([now, *(it.options.get("programAt", it.created_at) for it in sessions.all())])
+
+    def sandbox(self, session: Session) -> Sandbox | None:
+        conversation, turn = self._conversations.of(session), self._core.turns.running(session.id)
+        if not conversation.id and turn and turn.job:  # The id is only stored once the first turn has ended.
+            conversation = conversation._replace(id=turn.job.progress.memo.get("conversation", ""))
+        rules = self._agent.sandbox_rules(conversation)
+        return rules.sandbox() if rules else None
 
     async def ready(self, session: Session) -> None:
         await self._route(session.id)
@@ -61,10 +90,10 @@ class AgentRunner(Runner):
     async def run(self, turn: Turn) -> Outcome:
         if "route" not in turn.notes:
             route = await self._route(turn.session_id, turn.prompt)
-            conversation, offset = self._prepare(turn.session), 0
-            if conversation.id:
-                offset = transcript.size(self._agent.transcript(conversation))
-            turn.note(route=route, offset=offset)  # First, so that no later daemon sends it again.
+            conversation = self._prepare(turn.session)
+            path = self._agent.transcript(conversation) if conversation.id else None
+            # First, so that no later daemon sends it again.
+            turn.note(route=route, transcript=path, offset=transcript.size(path))
             if route == "terminal":
                 try:
                     await self._hand_over(turn, conversation)
@@ -75,29 +104,21 @@ class AgentRunner(Runner):
         return await self._run_headless(turn)
 
     def _prepare(self, session: Session) -> Conversation:
-        environments, owner = self._core.environments, self._conversations.owner(session.id)
-        if (
-            owner not in environments.held
-            and session.id in environments.held
-            and not session.options.get("adopted")
-        ):
-            # The turn's own calls will replace the session's environment with one that may lack the login.
-            environments.remember(owner, session.id, environments.held[session.id])
+        self._conversations.fix_environment(session)
         if (conversation := self._conversations.of(session)).id:
             presence = self._agent.presence(conversation)
             session = self._conversations.learn(session, presence.process if presence else None)
         return self._conversations.of(session)
 
-    def _program(self, conversation: Conversation) -> str:
-        if program := self._agent.program(conversation):
-            return program
-        raise NotStarted(f"`{self._agent.name}` is not on the session's PATH")
+    def _command(self, conversation: Conversation, call: Call, stdin: str = "") -> Command:
+        launcher = Launcher(self._agent, conversation)
+        if not (program := launcher.program()):
+            raise NotStarted(launcher.why_not())
+        return launcher.command([*program, *call.argv], call.cwd, call.env, stdin.encode())
 
     async def _hand_over(self, turn: Turn, conversation: Conversation) -> None:
         async def run(arguments: list[str]) -> None:
-            command = Command.of(
-                [self._program(conversation), *arguments], conversation.cwd, conversation.env
-            )
+            command = self._command(conversation, Call(arguments, conversation.cwd, conversation.env))
             key = f"hand over {turn.id}"
             try:
                 ending = await self._core.jobs.run(key, command, timeout=_HAND_OVER_WITHIN)
@@ -109,21 +130,31 @@ class AgentRunner(Runner):
 
         await self._agent.hand_over(conversation, turn.prompt, run)
 
+    def _headless_command(self, turn: Turn, conversation: Conversation) -> Command:
+        agent, given = self._agent, Call([], conversation.cwd, {})
+        if withheld := Launcher(agent, conversation).withheld():
+            make_folder(folder := self._core.paths.log_folder(turn.session_id))
+            given = agent.give_commands(conversation, withheld, os.path.join(folder, "variables.sh"))
+        own = {name: value for name, value in turn.env.items() if name.startswith("MONITORD_")}
+        options = conversation.options | {
+            "settings": [*conversation.options.get("settings", ()), *given.argv]
+        }
+        argv = agent.headless(conversation._replace(options=options), turn.notes["route"])
+        env = {**agent.patience, **conversation.env, **given.env, **own}
+        return self._command(conversation, Call(argv, conversation.cwd, env), turn.prompt)
+
     async def _run_headless(self, turn: Turn) -> Outcome:
         agent, conversation = self._agent, self._conversations.of(turn.session)
-        program = agent.name if turn.job and turn.job.attach() else self._program(conversation)
-        env = {
-            **agent.patience,
-            **conversation.env,
-            **{name: value for name, value in turn.env.items() if name.startswith("MONITORD_")},
-        }
-        argv = [program, *agent.headless(conversation, turn.notes["route"])]
+        if turn.job and turn.job.attach():
+            command = Command("false", conversation.cwd, {})  # It has started, so it is only joined.
+        else:
+            command = self._headless_command(turn, conversation)
 
         def parse(state: Json, line: str) -> list[Json]:
             events = [steps.fold(state, step) for step in steps.steps_of(line, agent.read_output)]
             return [event for event in events if event]
 
-        ending = await turn.run_command(Command.of(argv, conversation.cwd, env, turn.prompt.encode()), parse)
+        ending = await turn.run_command(command, parse)
         state = dict(ending.memo)
         # A first turn that did nothing starts afresh, rather than leave its prompt twice in the history.
         if not conversation.id and state.get("conversation"):
@@ -137,6 +168,7 @@ class AgentRunner(Runner):
     async def _read_transcript(self, turn: Turn, conversation: Conversation, state: Json) -> None:
         agent, offset = self._agent, turn.notes["offset"]
         path = agent.transcript(conversation)
+        offset = 0 if transcript.is_replaced(turn.notes.get("transcript"), path) else offset
         while agent.only_in_transcript and (lines := transcript.forwards(path, offset)):
             offset = lines[-1][1]
             for _, _, line in lines:
@@ -144,7 +176,7 @@ class AgentRunner(Runner):
                     if step["kind"] in agent.only_in_transcript:
                         steps.fold(state, step)
             await anyio.sleep(0)
-        turn.note(seen=transcript.size(path))
+        turn.note(seen=transcript.size(path), transcript=path)
 
     async def judge(
         self,
@@ -161,8 +193,11 @@ class AgentRunner(Runner):
         folder = self._core.paths.join("judge")
         make_folder(folder)
         call = agent.ask(conversation, Question(instructions, schema, folder))
-        argv = [agent.program(conversation) or agent.name, *call.argv]
-        ending = await run(Command.of(argv, call.cwd, call.env, question.encode()))
+        try:
+            command = self._command(conversation, call, question)
+        except NotStarted as error:
+            raise RuntimeError(str(error)) from None
+        ending = await run(command)
         answer = agent.read_answer(ending.stdout)
         if ending.status != 0 or ending.reason:
             # Claude Code puts its errors on stdout.
@@ -187,15 +222,19 @@ class AgentRunner(Runner):
 
     def warnings(self, session: Session) -> list[str]:
         agent, conversation, found = self._agent, self._conversations.of(session), []
-        if not agent.program(conversation):
+        if not (launcher := Launcher(agent, conversation)).program():
+            found.append(f"No turn can start while the session is closed: {launcher.why_not()}.")
+        later = self._core.environments.after_crash(self._conversations.owner(session.id))
+        needed = agent.login_variables(conversation.env, conversation.arguments)
+        if lost := [name for name in needed if conversation.env.get(name) and name not in later]:
             found.append(
-                f"`{agent.name}` is not on the session's PATH, so no turn can start while it is closed."
-            )
-        later = self._core.environments.after_crash(session.id)
-        if lost := [name for name in self.login_variables(conversation.env) if name not in later]:
-            found.append(
-                f"After a reboot or a crash, a turn would lack {', '.join(lost)} and so its login. Log in with"
+                f"After a reboot, a turn would lack {', '.join(lost)} and so its login. Log in with"
                 f" {agent.title} itself, or put NAME=value lines in {self._core.paths.join('env')}."
+            )
+        if conversation.private_arguments:
+            found.append(
+                f"After a reboot, a turn would lack those of {agent.title}'s options that may hold a secret"
+                f" ({WHOLE_FLAGS}). Put them in its own settings file."
             )
         return found
 

@@ -15,6 +15,11 @@ def size(path: str | None) -> int:
         return 0
 
 
+def is_replaced(path: str | None, newest: str | None) -> bool:
+    """Whether the session has gone on in a new file. One that has only moved keeps its name and its offsets."""
+    return bool(path and newest and os.path.basename(path) != os.path.basename(newest))
+
+
 def forwards(path: str | None, offset: int) -> list[tuple[int, int, bytes]]:
     """About one block of whole lines from `offset`, each with its start and end."""
     if not path or size(path) <= offset:

@@ -32,9 +32,9 @@ class TypedTurns:
             return
         if not session.options.get("agentSessionId"):
             return
-        agent, seen = self._conversations.agents[session.runner], session.options.get("seen")
-        conversation = self._conversations.of(session)
-        size = transcript.size(agent.transcript(conversation))
+        agent, conversation = self._conversations.agents[session.runner], self._conversations.of(session)
+        path = agent.transcript(conversation)
+        seen, size = self._conversations.seen(session, path), transcript.size(path)
         if seen == size and not calling:
             return
         floor = seen if seen and seen <= size else 0
@@ -48,11 +48,11 @@ class TypedTurns:
             offset = begun[0]
         else:
             if seen is None or seen > size:
-                self._conversations.update(session_id, {"seen": size})
+                self._conversations.update(session_id, {"seen": size, "transcript": path})
             return
         with core.ledger.transaction():
             session = self._conversations.learn(session, presence.process if presence else None)
-            core.turns.begin(session).note(offset=offset)
+            core.turns.begin(session).note(offset=offset, transcript=path)
 
     def look_soon(self, session_id: str) -> None:
         self.look(session_id)

@@ -110,6 +110,24 @@ class Rig:
         config = {"$schema": "https://opencode.ai/config.json", "model": "mock/mock"}
         self.write(".config/opencode/opencode.json", json.dumps({**config, "provider": {"mock": provider}}))
 
+    def allow_shell_wakes(self):
+        """As a person could, lets `monitord sessions wake` and `show` run unasked and outside the sandbox."""
+        commands = ["monitord sessions wake *", "monitord sessions show *"]
+        settings = json.loads((self.home / ".claude/settings.json").read_text())
+        settings.setdefault("permissions", {}).setdefault("allow", []).extend(
+            f"Bash({it})" for it in commands
+        )
+        if "sandbox" in settings:
+            settings["sandbox"].setdefault("excludedCommands", []).extend(commands)
+        self.write(".claude/settings.json", json.dumps(settings))
+        rule = 'prefix_rule(pattern=["monitord", "sessions", ["wake", "show"]], decision="allow")\n'
+        self.write(".codex/rules/default.rules", rule)
+
+    def install(self, agent):
+        """Installs monitord, for a person who also lets the agent set wakes from its shell."""
+        self.monitord("install", agent)
+        self.allow_shell_wakes()
+
     def write(self, name, text):
         path = self.home / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -215,6 +233,7 @@ class Terminal:
         self.wait_for(dict(self._READY)[agent], "Hooks need review")
         if "Hooks need review" in self.screen():
             self.keys(*(("Down", "Enter") if trust_hooks else ("Escape",)))
+            until(lambda: "Hooks need review" not in self.screen(), "the dialog to close")
             self.wait_for(dict(self._READY)[agent])
 
     def _tmux(self, *args):

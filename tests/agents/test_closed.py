@@ -16,7 +16,7 @@ WAKE = "monitord sessions wake self 'look again' --delay 1s"
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_match_resumes_the_session_that_started_the_monitor(rig, agent):
-    rig.monitord("install", agent)
+    rig.install(agent)
     watch = "until [ -e go ]; do sleep 0.1; done; echo BUILD FAILED"
     start = f"monitord sessions monitor start self --command '{watch}' --on-line FAILED --once"
     rig.model.on("watch the build", Shell(start), Say("I am watching"))
@@ -46,7 +46,7 @@ def test_a_match_resumes_the_session_that_started_the_monitor(rig, agent):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_new_session_keeps_one_history_and_can_wake_itself(rig, agent):
-    rig.monitord("install", agent)
+    rig.install(agent)
     rig.model.on("begin", Shell(WAKE), Say("begun"))
     rig.monitord("sessions", "new", "--id", "made", "--agent", agent)
     rig.monitord("sessions", "send", "made", "/begin")
@@ -84,7 +84,7 @@ def test_a_claude_session_in_a_worktree_goes_on_there(rig):
 
 
 def test_codex_keeps_a_permission_profile_of_the_persons_own(rig):
-    rig.monitord("install", "codex")
+    rig.install("codex")
     with (rig.home / ".codex/config.toml").open("a") as config:
         config.write('\n[permissions.narrow.filesystem]\n":root" = "read"\n')
     rig.model.on("remind me", Shell(WAKE))
@@ -104,7 +104,7 @@ def test_a_nested_agent_is_its_own_session(rig):
 
 
 def test_a_sub_agents_self_is_the_session_that_the_person_sees(rig):
-    rig.monitord("install", "opencode")
+    rig.install("opencode")
     task = {"description": "Delegate", "prompt": "inner work", "subagent_type": "general"}
     rig.model.on("outer work", Call("task", task))
     rig.model.on("inner work", Shell("monitord sessions wake self later --delay 1h"))
@@ -126,7 +126,7 @@ def test_self_without_an_agent_among_the_ancestors(rig):
 
 
 def test_claude_keeps_its_mode_and_tools_and_a_denial_names_the_rule(rig):
-    rig.monitord("install", "claude")
+    rig.install("claude")
     rig.model.on("remind me", Shell(WAKE))
     rig.model.on("look again", Shell("touch allowed"), Shell("mkdir refused"), Say("did what I could"))
     secret = f'{{"env": {{"SECRET": "{KEY}"}}, "permissions": {{"deny": ["WebFetch"]}}}}'
@@ -145,7 +145,7 @@ def test_claude_keeps_its_mode_and_tools_and_a_denial_names_the_rule(rig):
 
 
 def test_codex_keeps_its_sandbox_and_model_when_its_config_is_widened(rig):
-    rig.monitord("install", "codex")
+    rig.install("codex")
     rig.model.on("remind me", Shell("monitord sessions show self"))
     escalate = {
         "cmd": "touch ~/out",
@@ -164,7 +164,7 @@ def test_codex_keeps_its_sandbox_and_model_when_its_config_is_widened(rig):
 
 
 def test_opencode_keeps_its_permissions_through_a_crash(rig):
-    rig.monitord("install", "opencode")
+    rig.install("opencode")
     rig.write("../state/env", "MOCK_API_KEY=another\n")
     rig.model.on("remind me", Shell("monitord sessions show self"))
     rig.model.on("look again", Shell("touch refused"))

@@ -28,7 +28,7 @@ def judgements(rig):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_goal_is_judged_continues_and_clears(rig, agent):
-    rig.monitord("install", agent)
+    rig.install(agent)
     if agent == "codex":  # The person's own servers must not reach the judge either.
         rig.run("codex", "mcp", "add", "theirs", "--", "monitord", "mcp")
     script_the_poem(rig)
@@ -54,7 +54,7 @@ def test_a_goal_is_judged_continues_and_clears(rig, agent):
 )
 def test_a_typed_turn_is_judged(rig, agent, hooks):
     if hooks or agent == "codex":
-        rig.monitord("install", agent)
+        rig.install(agent)
     script_the_poem(rig)
     rig.model.on("compose", Shell("monitord sessions wake self later --delay 1h"), Say("VERSE-ONE"))
     rig.model.on("go on", Say("VERSE-TWO"))

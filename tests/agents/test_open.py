@@ -15,7 +15,7 @@ pytestmark = needs_agents
 def adopted(rig, agent, *args, install=True):
     """A terminal whose first turn has used `self`, and is over."""
     if install:
-        rig.monitord("install", agent)
+        rig.install(agent)
     rig.model.on("first words", Shell("monitord sessions show self"), Say("first answer"))
     terminal = rig.terminal(agent, *args)
     terminal.submit("first words")
@@ -32,7 +32,7 @@ def sequence(rig, *markers):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_idle_then_busy_then_closed(rig, agent):
-    rig.monitord("install", agent)
+    rig.install(agent)
     rig.model.on("remind me", Shell("monitord sessions wake self 'first bell' --delay 3s"), Say("I will"))
     rig.model.on("first bell", Shell("echo ring"), Say("heard the first"))
     terminal = rig.terminal(agent)
@@ -93,7 +93,7 @@ def test_a_message_arrives_after_escape(rig, agent):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_session_that_is_opened_again_is_not_resumed_beside_it(rig, agent):
-    rig.monitord("install", agent)
+    rig.install(agent)
     rig.model.on("first words", Shell("monitord sessions show self"), Say("first answer"))
     rig.model.on("the bell", Say("heard it"))
     session = rig.headless(agent, "first words")
@@ -196,7 +196,7 @@ def test_opencode_stays_in_its_narrower_agent(rig):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_two_terminals_in_one_directory_each_get_their_own(rig, agent):
-    rig.monitord("install", agent)
+    rig.install(agent)
     terminals = {name: rig.terminal(agent) for name in ("ann", "bob")}
     for name, terminal in terminals.items():
         rig.model.on(f"I am {name}", Shell(f"monitord sessions wake self 'bell for {name}' --delay 2s"))
