@@ -17,6 +17,13 @@ _SYSTEM_FOLDERS = (
 _READ_ONLY_STORES = ("/nix/store/", "/gnu/store/")
 _MAX_LINKS = 40  # The kernel gives up after as many.
 
+# With these variables git fetches nothing and starts no helper, whatever a repository's own config says.
+INERT_GIT = {
+    "GIT_ALLOW_PROTOCOL": "none",
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_CONFIG_PARAMETERS": "'core.fsmonitor=false' 'core.hooksPath=/dev/null' 'log.showSignature=false'",
+}
+
 
 def find(name: str, path: str | None, writable: Collection[str]) -> str | None:
     """The first `name` on `path` that cannot be changed by writing in the `writable` folders."""

@@ -7,6 +7,7 @@ import re
 import subprocess
 import time
 
+from monitord import programs
 from monitord.errors import MonitordError, NotFound
 from monitord.prchecks.tracker import Check, Poll
 
@@ -122,10 +123,15 @@ def _event_of_run(host: str, path: str) -> str | None:
     return None  # The login may not read Actions, so gh's table stands.
 
 
-def _run(*argv: str) -> subprocess.CompletedProcess[str]:
-    env = {name: value for name, value in os.environ.items() if name not in _OUTPUT_SETTINGS}
+def _run(name: str, *args: str) -> subprocess.CompletedProcess[str]:
+    """An agent can write in the project, so neither the program nor those that it starts come from there."""
+    env = {key: value for key, value in os.environ.items() if key not in _OUTPUT_SETTINGS}
+    project = _project()
+    if not (program := programs.find(name, env.get("PATH"), project)):
+        raise FileNotFoundError(name)
+    env |= {**programs.INERT_GIT, "PATH": programs.trusted_path(env.get("PATH"), project)}
     return subprocess.run(
-        argv,
+        [program, *args],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         env=env | {"GH_NO_UPDATE_NOTIFIER": "1", "LC_ALL": "C"},  # gh passes on git's translated errors.
@@ -135,6 +141,13 @@ def _run(*argv: str) -> subprocess.CompletedProcess[str]:
     )
 
 
+def _project() -> list[str]:
+    try:
+        return programs.project_folders(os.getcwd())
+    except FileNotFoundError:  # With --repo, the directory may as well be gone.
+        return []
+
+
 def _gh(*args: str) -> subprocess.CompletedProcess[str]:
     try:
         return _run("gh", *args)
@@ -142,7 +155,7 @@ def _gh(*args: str) -> subprocess.CompletedProcess[str]:
         raise Unanswered(f"gh gave no answer in {CALL_TIMEOUT} s") from None
     except FileNotFoundError, PermissionError:
         raise NoAccess(
-            "gh, the GitHub CLI, is not on PATH.",
+            "gh, the GitHub CLI, is not on PATH, or only inside this project.",
             "Install it (https://cli.github.com), then run `gh auth login`.",
         ) from None
 
