@@ -42,7 +42,9 @@ class Conversations:
         for agent in self.agents.values():
             for name in agent.leftovers:
                 env.pop(name, None)
-        whole_flags = json.loads(env.pop(WHOLE_FLAGS, "[]"))
+        # Only a session with `flags` has its environment from the agent's process, and not from a caller.
+        held = env.pop(WHOLE_FLAGS, None)
+        whole_flags = json.loads(held) if held and "flags" in session.options else ()
         env = session.options.get("variables", {}) | env
         return Conversation(
             session.options.get("agentSessionId", ""), session.cwd, env, session.options, whole_flags
@@ -130,8 +132,8 @@ class Conversations:
     def fix_environment(self, session: Session) -> None:
         """Give an agent that has no environment of its own the session's, before its calls can change that."""
         environments, owner = self._core.environments, self.owner(session.id)
-        if session.state != "closed" and owner not in environments.held:
-            environments.remember(owner, session.id, environments.held.get(session.id))
+        if session.state != "closed" and owner not in environments.owners_in(session.id):
+            environments.copy(session.id, owner, session.id)
 
     def withheld_from_servers(self, session: Session) -> Mapping[str, str]:
         """What the agent gives its shell commands, if it gives its MCP servers less."""

@@ -39,6 +39,7 @@ class Agents(Part):
         self.agents = all_agents()
         self.conversations = Conversations(core, self.agents)
         self._typed = TypedTurns(core, self.conversations)
+        self._due: dict[str, str] = {}  # For each session, the message whose wait is being timed.
         for name, agent in self.agents.items():
             core.runners[name] = AgentRunner(core, agent, self.conversations, self._typed)
 
@@ -72,12 +73,20 @@ class Agents(Part):
         if (session := self.core.sessions.find(session_id)) and session.runner in self.agents:
             self.conversations.fix_environment(session)
             self._typed.changed(session)
-            key, upcoming = ("held up", session_id), self.core.turns.next(session)
-            if upcoming and (message := upcoming.message):
-                when = max(upcoming.at, message.created_at) + _HELD_UP
-                self.core.timer.set(key, when, partial(self._tell_if_held_up, session_id, message.id))
-            else:
-                self.core.timer.cancel(key)
+            self._watch_for_hold_up(session)
+
+    def _watch_for_hold_up(self, session: Session) -> None:
+        """A message falls due by the wall clock, and its wait from then on counts in awake time."""
+        core, key, upcoming = self.core, ("held up", session.id), self.core.turns.next(session)
+        waiting = self._due.pop(session.id, None)
+        if not upcoming or not (message := upcoming.message):
+            core.timer.cancel(key)
+        elif upcoming.at > core.clock.now():
+            core.timer.set(key, upcoming.at, partial(self.changed, session.id))
+        else:
+            self._due[session.id] = message.id
+            if waiting != message.id:
+                core.timer.after(key, _HELD_UP, partial(self._tell_if_held_up, session.id, message.id))
 
     def _tell_if_held_up(self, session_id: str, message_id: str) -> None:
         """A terminal can sit at a question for ever, and the person may have walked away."""

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import anyio
 from msgspec.structs import replace
 
-from monitord import programs
+from monitord import limits, programs
 from monitord.agents import steps, transcript
 from monitord.agents.agent import Agent, Call, Conversation, Question, Route, Undelivered
 from monitord.agents.conversations import WHOLE_FLAGS, Conversations
@@ -65,6 +65,9 @@ class AgentRunner(Runner):
         if caller.pid and not sessions.is_automatic(caller):
             return now
         return min([now, *(it.options.get("programAt", it.created_at) for it in sessions.all())])
+
+    def env_owner(self, session: Session) -> str:
+        return self._conversations.owner(session.id)
 
     def sandbox(self, session: Session) -> Sandbox | None:
         conversation, turn = self._conversations.of(session), self._core.turns.running(session.id)
@@ -193,6 +196,9 @@ class AgentRunner(Runner):
         folder = self._core.paths.join("judge")
         make_folder(folder)
         call = agent.ask(conversation, Question(instructions, schema, folder))
+        call = call._replace(
+            env={**call.env, **{it: env[it] for it in (limits.LIMITS, limits.UMASK) if it in env}}
+        )
         try:
             command = self._command(conversation, call, question)
         except NotStarted as error:

@@ -12,7 +12,7 @@ from monitord.agents import transcript
 from monitord.agents.conversations import Conversations
 from monitord.agents.follow import follow
 from monitord.sessions.core import Core
-from monitord.sessions.model import Session
+from monitord.sessions.model import Outcome, Session
 
 _AFTER_A_HOOK = (0.3, 1.0, 3.0)  # A hook runs before the agent writes the record that it announces.
 _WITH_A_GOAL = 5.0
@@ -57,14 +57,13 @@ class TypedTurns:
     def look_soon(self, session_id: str) -> None:
         self.look(session_id)
         for delay in _AFTER_A_HOOK:
-            when = self._core.clock.now() + delay
-            self._core.timer.set(("typed", session_id, delay), when, partial(self.look, session_id))
+            self._core.timer.after(("typed", session_id, delay), delay, partial(self.look, session_id))
 
     def changed(self, session: Session) -> None:
         turn = self._core.turns.running(session.id)
         if turn and not turn.message_id and session.id not in self._followed:
             self._followed.add(session.id)
-            self._core.spawn(self._follow, session.id)
+            self._core.spawn(self._follow, session.id, give_up=partial(self._give_up, session.id))
         self._watch_for_goal(session.id)
 
     def _watch_for_goal(self, session_id: str) -> None:
@@ -75,7 +74,7 @@ class TypedTurns:
             self._watch_for_goal(session_id)
 
         if any(wait.kind == "goal" for part in core.parts for wait in part.waiting_on(session_id)):
-            core.timer.set(("typed", session_id), core.clock.now() + _WITH_A_GOAL, look_again)
+            core.timer.after(("typed", session_id), _WITH_A_GOAL, look_again)
 
     async def _follow(self, session_id: str) -> None:
         core = self._core
@@ -83,4 +82,12 @@ class TypedTurns:
             outcome = await follow(turn, self._conversations.agents[turn.session.runner], self._conversations)
             core.turns.end(turn, outcome if outcome.status == "done" else replace(outcome, status="failed"))
             self.look(session_id)
+        self._followed.discard(session_id)
+
+    def _give_up(self, session_id: str, cause: str) -> None:
+        """Messages wait for a typed turn, so one that cannot be followed has to end."""
+        if (turn := self._core.turns.running(session_id)) and not turn.message_id:
+            path = turn.notes.get("transcript")
+            turn.note(seen=transcript.size(path))
+            self._core.turns.end(turn, Outcome("failed", error=f"monitord could not follow it ({cause})"))
         self._followed.discard(session_id)

@@ -175,6 +175,14 @@ class Rig:
         daemon.kill()
         until(lambda: not daemon.is_running(), "the daemon to die")
 
+    def reboot(self):
+        """Kills everything, so that what monitord held only in memory is gone."""
+        while found := self.processes():
+            for stop in (psutil.Process.suspend, psutil.Process.kill):
+                for process in found:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        stop(process)
+
     def headless(self, agent, prompt, *args, resume=None):
         """The mock answers at once, so this waits for the MCP servers as a real model's first reply would."""
         again = {"claude": "--resume", "codex": "resume", "opencode": "-s"}[agent]
@@ -211,7 +219,7 @@ class Rig:
                 process.kill()
 
     def close(self):
-        self.kill()
+        self.reboot()
         self.model.close()
         shutil.rmtree(self.root, ignore_errors=True)
 

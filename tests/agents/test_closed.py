@@ -163,7 +163,7 @@ def test_codex_keeps_its_sandbox_and_model_when_its_config_is_widened(rig):
     assert rig.model.turns("look again")[0].body["model"] == "other"
 
 
-def test_opencode_keeps_its_permissions_through_a_crash(rig):
+def test_opencode_keeps_its_permissions_through_a_reboot(rig):
     rig.install("opencode")
     rig.write("../state/env", "MOCK_API_KEY=another\n")
     rig.model.on("remind me", Shell("monitord sessions show self"))
@@ -172,7 +172,7 @@ def test_opencode_keeps_its_permissions_through_a_crash(rig):
     session = rig.headless("opencode", "remind me")
     del rig.env["OPENCODE_PERMISSION"]
     rig.ended(1)
-    rig.crash_daemon()
+    rig.reboot()
     rig.monitord("sessions", "send", session, "look again")
     assert rig.ended(2)[1]["denied"] == ['{"bash":{"touch refused":"allow"}}']
     assert not (rig.project / "refused").exists()
@@ -202,17 +202,18 @@ def test_a_rate_limit_waits_for_its_reset(rig, agent):
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex"])
-def test_a_login_lost_in_a_crash_is_foretold_and_then_waited_for(rig, agent):
+def test_a_login_lost_in_a_reboot_is_foretold_and_then_waited_for(rig, agent):
     variable = "ANTHROPIC_API_KEY" if agent == "claude" else "MOCK_API_KEY"
     rig.monitord("sessions", "new", "--id", "made", "--agent", agent)
     warnings = rig.monitord("sessions", "wake", "made", "later", "--delay", "1h")["warnings"]
     assert any(variable in warning for warning in warnings)
-    rig.crash_daemon()
+    rig.reboot()
     rig.monitord("sessions", "send", "made", "work")
     assert rig.ended(1)[0]["status"] == "retry"
     rig.write("../state/env", f"{variable}=another\nANTHROPIC_BASE_URL={rig.model.url}\n")
     until(lambda: rig.events("turn.ended")[-1]["status"] == "done", "the turn to be tried again")
-    assert len(rig.model.turns("work")) == 1
+    [request] = rig.model.turns("work")
+    assert "ENABLE_TOOL_SEARCH" in request.prompt  # It is among the variables that the prompt says are lost.
     assert [notice["kind"] for notice in rig.monitord("notices")] == ["turn.retrying"]
 
 

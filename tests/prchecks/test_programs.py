@@ -32,7 +32,11 @@ def test_the_repositorys_config_starts_no_program(one_box, github):
     make_clone(one_box)
     github.script = [GREEN]
     helper = str(plant(one_box, "helper"))
-    settings = {"remote.lazy.url": "/nowhere", "remote.lazy.promisor": "true", "remote.lazy.uploadpack": helper}
+    settings = {
+        "remote.lazy.url": "/nowhere",
+        "remote.lazy.promisor": "true",
+        "remote.lazy.uploadpack": helper,
+    }
     for key, value in {**settings, "core.fsmonitor": helper, "core.pager": helper}.items():
         git(one_box, "config", key, value)
     ref, missing = f"refs/remotes/origin/{BRANCH}", "1" * 40
