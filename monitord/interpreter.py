@@ -26,19 +26,24 @@ def daemon_variables(env: Mapping[str, str]) -> dict[str, str]:
 
     `notify` runs with these variables, outside every sandbox, and any agent can cause a notice.
     """
-    kept = harmless_part(env)
-    kept.pop("PYTHONPATH", None)
-    kept.pop("VIRTUAL_ENV", None)
+    kept, writable = harmless_part(env), project_folders(env)
     if "PATH" in kept:
-        kept["PATH"] = programs.trusted_path(kept["PATH"], project_folders(env))
+        kept["PATH"] = programs.trusted_path(kept["PATH"], writable)
+    for name in ("PYTHONPATH", "VIRTUAL_ENV"):
+        entries = [it for it in kept.pop(name, "").split(os.pathsep) if not programs.is_exposed(it, writable)]
+        # A process that was told to ignore these must not pass them on.
+        if entries and not sys.flags.ignore_environment:
+            kept[name] = os.pathsep.join(entries)
     return kept
 
 
 def project_folders(env: Mapping[str, str]) -> list[str]:
-    """The project in which this process was started, and the one whose virtual environment is active."""
-    places = []
+    """The project in which this process was started, and the one whose virtual environment is active.
+
+    One that holds monitord's own files is left out, since to avoid its other files would protect nothing.
+    """
+    places = [env["VIRTUAL_ENV"]] if env.get("VIRTUAL_ENV") else []
     with suppress(OSError):  # The directory may have been deleted.
         places.append(os.getcwd())
-    if (active := env.get("VIRTUAL_ENV")) and os.path.realpath(active) != os.path.realpath(sys.prefix):
-        places.append(active)
-    return [folder for place in places for folder in programs.project_folders(place, env.get("HOME"))]
+    folders = [folder for place in places for folder in programs.project_folders(place, env.get("HOME"))]
+    return [folder for folder in folders if not programs.is_exposed(__file__, [folder])]

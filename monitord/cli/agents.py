@@ -72,7 +72,7 @@ COMMANDS = [
     ),
     Command(
         "doctor",
-        "check each agent's version, hooks, rules and login, and print the fix for each problem",
+        "check the daemon, its disk, ledger and `notify`, and each agent, and print the fix for each problem",
         "monitord doctor",
         show=_findings,
         run=_doctor,

@@ -91,12 +91,13 @@ def _stopped(result: dict[str, Any]) -> str:
 
 def _run(context: Context) -> int:
     from monitord.daemon import standalone
+    from monitord.install.outdated import withdraw_and_report
 
     return standalone.run(
         context.args.backend,
         replace=bool(context.args.replace),
         standby=bool(context.args.standby),
-        startup_notices=lambda paths: (),
+        startup_notices=withdraw_and_report,
     )
 
 

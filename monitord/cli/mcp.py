@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 
@@ -22,6 +23,10 @@ def _serve(context: Context) -> None:
         note(
             "This speaks MCP, and is for an agent to start. `monitord install claude|codex|opencode` sets that up."
         )
+    if not sys.flags.ignore_environment:  # So it may be version 0.1's plugin that runs this.
+        from monitord.install.outdated import withdraw
+
+        withdraw(context.paths)
     # An agent's first turn waits for this server. So the daemon starts while the SDK loads,
     # and the collector does not walk the SDK's thousands of classes as they are made.
     threading.Thread(target=_start_daemon, args=[context], daemon=True).start()

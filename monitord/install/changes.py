@@ -8,15 +8,33 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from monitord import programs
 from monitord.errors import Refused
+from monitord.interpreter import project_folders
 from monitord.text import one_line
 
 
-def run(argv: list[str], env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
-    """Run one of an agent's short commands, outside any project."""
+def find_program(name: str) -> str | None:
+    """`name` on PATH, but never a file in the current project, which an agent may have written."""
+    return programs.find(name, os.environ.get("PATH"), project_folders(os.environ))
+
+
+def run(argv: list[str], env: Mapping[str, str] = os.environ) -> subprocess.CompletedProcess[str]:
+    """Run a short command of an agent or a service manager, outside any project."""
+    if not (program := find_program(argv[0])):
+        return subprocess.CompletedProcess(argv, 127, "", f"{argv[0]} is not on PATH outside this project")
+    # The program may be a script that looks for its interpreter on PATH.
+    env = {**env, "PATH": programs.trusted_path(env.get("PATH"), project_folders(os.environ))}
     try:
         return subprocess.run(
-            argv, env=env, cwd="/", input="", capture_output=True, text=True, errors="replace", timeout=60
+            [program, *argv[1:]],
+            env=env,
+            cwd="/",
+            input="",
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(argv, 126, "", str(error))

@@ -1,9 +1,8 @@
-"""Codex installs a plugin from a marketplace, which may be a local folder. Its rules are files of their own."""
+"""Codex installs a plugin from a marketplace, which may be a local folder."""
 
 import json
 import os
 import re
-import shutil
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from monitord.agents.codex import config_folder, read_config
-from monitord.errors import Invalid
-from monitord.install.changes import Changes, run
+from monitord.errors import Invalid, Refused
+from monitord.install.changes import Changes, find_program, run
+from monitord.install.launchers import is_outdated
 from monitord.install.plugin import (
-    SAFE_COMMANDS,
     SAFE_TOOLS,
     UNSAFE_COMMANDS,
+    WITHDRAWN_COMMANDS,
     Finding,
     Installer,
     as_json,
@@ -32,6 +32,10 @@ _VARIABLES = (
 # monitord's tables in config.toml, as Codex writes them.
 _HEADERS = rf'hooks\.state\."{_PLUGIN}:[^"\n]*"|plugins\."{_PLUGIN}"(?:\.[^\]\n]*)?|marketplaces\.monitord'
 _TABLES = rf"(?m)(?:\r?\n)?^\[(?:{_HEADERS})\]\r?\n(?:\w+ = .*\n?)*"
+_WITHDRAWN_LINES = (
+    "# From `monitord install codex`. These run nothing, and touch only `self`.",
+    *(f'prefix_rule(pattern={json.dumps(each.split())}, decision="allow")' for each in WITHDRAWN_COMMANDS),
+)
 
 
 class CodexInstaller(Installer):
@@ -41,7 +45,8 @@ class CodexInstaller(Installer):
     def __init__(self) -> None:
         self._home = Path(config_folder(os.environ)).absolute()
         self._marketplace = self._home / "monitord"
-        self._rules = self._home / "rules/monitord.rules"
+        self._cache = self._home / "plugins/cache/monitord"
+        self._rules = self._home / "rules/monitord.rules"  # Only version 0.1 wrote this.
         self._config = self._home / "config.toml"
 
     def files(self) -> dict[Path, str]:
@@ -55,14 +60,34 @@ class CodexInstaller(Installer):
             "owner": {"name": "monitord"},
             "plugins": [{"name": "monitord", "source": "./plugin"}],
         }
-        rules = "".join(
-            f'prefix_rule(pattern={json.dumps(each.split())}, decision="allow")\n' for each in SAFE_COMMANDS
-        )
         return {
             **plugin_files(self._marketplace / "plugin", self.name, server, ("UserPromptSubmit", "Stop")),
             self._marketplace / ".claude-plugin/marketplace.json": as_json(listing),
-            self._rules: f"# From `monitord install codex`. These run nothing, and touch only `self`.\n{rules}",
         }
+
+    def launchers(self) -> list[Path]:
+        """Codex runs its own copy of the plugin."""
+        return [*super().launchers(), *filter(Path.is_file, self._cache.rglob("*"))]
+
+    def _rule_lines(self) -> list[str]:
+        return (
+            os.fsdecode(self._rules.read_bytes()).splitlines(keepends=True) if self._rules.is_file() else []
+        )
+
+    def outdated(self) -> bool:
+        return any(line.strip() in _WITHDRAWN_LINES for line in self._rule_lines()) or super().outdated()
+
+    def _remove_withdrawn(self, changes: Changes) -> None:
+        """Lines that the person has added stay, since they may forbid something."""
+        kept = "".join(line for line in self._rule_lines() if line.strip() not in _WITHDRAWN_LINES)
+        if kept.strip():
+            changes.write(self._rules, kept, "allow no shell command")
+        else:
+            changes.remove(self._rules, self._home)
+
+    def withdraw(self, changes: Changes) -> None:
+        self._remove_withdrawn(changes)
+        super().withdraw(changes)
 
     def _read_config(self) -> dict[str, Any]:
         try:
@@ -73,14 +98,21 @@ class CodexInstaller(Installer):
             raise Invalid(f"{self._config} is not TOML: {error}.", "Mend it, then run this again.") from None
 
     def install(self, changes: Changes) -> None:
-        config, changed = self._read_config(), self.write_files(changes)
+        if not find_program("codex"):
+            raise Refused(
+                "The only `codex` on PATH is in this project, where an agent could have replaced it.",
+                "Install Codex outside your projects.",
+            )
+        config = self._read_config()
+        self._remove_withdrawn(changes)
+        changed = self.write_files(changes) or any(map(is_outdated, self.launchers()))
         if "monitord" not in config.get("marketplaces", ()):
             changes.run("codex", "plugin", "marketplace", "add", str(self._marketplace))
         if changed or _PLUGIN not in config.get("plugins", ()):
             changes.run("codex", "plugin", "add", _PLUGIN)
 
     def uninstall(self, changes: Changes) -> None:
-        config, has_codex = self._read_config(), shutil.which("codex")
+        config, has_codex = self._read_config(), find_program("codex")
         plugin, marketplace = (
             _PLUGIN in config.get("plugins", ()),
             "monitord" in config.get("marketplaces", ()),
@@ -98,7 +130,7 @@ class CodexInstaller(Installer):
                 changes.write(self._config, text, "remove monitord's tables")
         if changes.made and self._config.is_file() and not self._config.stat().st_size:
             changes.remove(self._config, self._home)
-        for path in (self._home / "plugins/cache/monitord", self._home / "plugins/data/monitord-monitord"):
+        for path in (self._cache, self._home / "plugins/data/monitord-monitord"):
             changes.remove(path, self._home)
         changes.remove(self._rules, self._home)
         changes.remove(self._marketplace, self._home)
@@ -111,6 +143,8 @@ class CodexInstaller(Installer):
         files = [
             word for path in sorted(self._rules.parent.glob("*.rules")) for word in ("--rules", str(path))
         ]
+        if not files:
+            return False
         with suppress(ValueError):
             verdict = json.loads(run(["codex", "execpolicy", "check", *files, "--", *command.split()]).stdout)
             return bool(verdict.get("decision") == "allow")
@@ -136,11 +170,8 @@ class CodexInstaller(Installer):
         if found := next(wide, None):
             why = f"a rule allows `{found}`, which lets any command out of the sandbox"
             yield Finding("rules", why, f"Remove that rule from {self._rules.parent}.")
-        elif not self._allows("monitord sessions wake self hello --delay 1m"):
-            fix = f"{self.reinstall} If this stays, see which file in {self._rules.parent} forbids it or is broken."
-            yield Finding("rules", "the sandbox keeps a wake from reaching the daemon", fix)
         else:
-            yield Finding("rules", "wakes leave the sandbox; commands need approval")
+            yield Finding("rules", "the tools for wakes are allowed; commands need approval")
 
     def has_stored_login(self, env: dict[str, str]) -> bool:
         config = read_config(env)

@@ -7,23 +7,14 @@ from collections.abc import Iterator
 
 from monitord.agents.agent import Agent
 from monitord.agents.known import all_agents
-from monitord.client.connection import Connection, NotRunning
 from monitord.client.wire import is_newer
-from monitord.environment import harmless_part
-from monitord.errors import MonitordError
-from monitord.install import service
-from monitord.install.changes import run
+from monitord.environment import storable_env
+from monitord.install import health, location, notify, service
+from monitord.install.changes import find_program, run
 from monitord.install.plugin import Finding, Installer
 from monitord.install.targets import installers
 from monitord.paths import Paths
 from monitord.sessions.model import Json
-
-
-def _after_a_reboot(paths: Paths) -> dict[str, str]:
-    from dotenv import dotenv_values
-
-    kept = dotenv_values(paths.join("env"), interpolate=False, encoding="utf-8-sig")
-    return harmless_part(os.environ) | {name: value for name, value in kept.items() if value is not None}
 
 
 def _monitord(paths: Paths) -> Iterator[Finding]:
@@ -33,17 +24,16 @@ def _monitord(paths: Paths) -> Iterator[Finding]:
         yield Finding(
             "command", "`monitord` is not on PATH, so agents cannot run it", "Add its folder to PATH."
         )
-    try:
-        with Connection(paths, start=False, timeout=10) as connection:
-            yield Finding("daemon", f"running, with pid {connection.call('daemon.status', {})['pid']}")
-    except NotRunning:
-        yield Finding("daemon", "not running; the next command starts it")
-    except MonitordError as error:
-        yield Finding("daemon", error.cause, error.fix or "Run `monitord daemon restart`.")
+    yield location.finding()
+    yield from location.state_findings(paths)
+    yield from health.findings(paths)
     yield from service.findings()
 
 
 def _version(agent: Agent) -> Finding:
+    if not find_program(agent.name):
+        why = f"the only `{agent.name}` on PATH is in this project, where an agent could have replaced it"
+        return Finding("version", why, f"Install {agent.title} outside your projects.")
     done = run([agent.name, "--version"])
     if done.returncode or not (found := re.search(r"\d+\.\d+\.\d+", done.stdout)):
         return Finding("version", f"`{agent.name} --version` fails", f"Install {agent.title} again.")
@@ -54,13 +44,13 @@ def _version(agent: Agent) -> Finding:
 
 
 def _login(agent: Agent, installer: Installer, paths: Paths) -> Finding:
-    later = _after_a_reboot(paths)
+    later = storable_env(os.environ) | notify.env_file(paths)
     variables = list(agent.login_variables(os.environ))
     fix = f"Log in with {agent.title} itself, or put NAME=value lines in {paths.join('env')}."
     if lost := [name for name in variables if os.environ.get(name) and name not in later]:
-        return Finding("login", f"after a reboot or a crash, a turn would lack {', '.join(lost)}", fix)
+        return Finding("login", f"after a reboot, a turn would lack {', '.join(lost)}", fix)
     if any(later.get(name) for name in variables) or installer.has_stored_login(later):
-        return Finding("login", "it outlasts a restart")
+        return Finding("login", "it outlasts a reboot")
     return Finding("login", "there is none", fix)
 
 
@@ -73,7 +63,10 @@ def _agent(agent: Agent, installer: Installer, paths: Paths) -> Iterator[Finding
     else:
         yield Finding("plugin", "installed")
     if installer.installed():
-        yield from installer.findings()
+        # While the old rules are there, `install` is the fix, and `examine` says so.
+        yield from (
+            each for each in installer.findings() if each.check != "rules" or not installer.outdated()
+        )
     yield _login(agent, installer, paths)
 
 
@@ -81,6 +74,9 @@ def examine(paths: Paths) -> list[Json]:
     found = [("monitord", finding) for finding in _monitord(paths)]
     agents = all_agents()
     for name, installer in installers().items():
+        if installer.outdated():
+            why = "what monitord 0.1 installed lets the agent run its own code without approval"
+            found.append((name, Finding("rules", why, installer.reinstall)))
         if shutil.which(name):
             found += [(name, finding) for finding in _agent(agents[name], installer, paths)]
         elif installer.installed():

@@ -19,6 +19,10 @@ _OURS = r"\[monitord \w+ \w+\]"
 
 
 def run_hook(agent: str) -> None:
+    if not sys.flags.ignore_environment:  # So it is a hook of version 0.1 that runs this.
+        from monitord.install.outdated import withdraw
+
+        withdraw(Paths())
     if os.environ.get("MONITORD_SESSION_ID"):
         return  # monitord runs this turn itself.
     with suppress(Exception):

@@ -40,20 +40,44 @@ function sweep() {
       fs.rmSync(path.join(JOURNALS, name), { force: true })
 }
 
-// opencode lets MCP tools run unasked. Those that run a command must be as guarded as the shell is.
-function guard(owner) {
-  const rules = typeof owner.permission === "string" ? { "*": owner.permission } : owner.permission ?? {}
-  const shell = rules.bash ?? rules["*"]
-  const actions = typeof shell === "object" ? Object.values(shell) : [shell ?? "allow"]
-  if (actions.every((action) => action === "allow")) return
-  const entries = Object.entries(rules)
-  const theirs = ([name]) => name.startsWith("monitord_")
-  // The last rule that matches wins.
+const matches = (pattern, name) =>
+  new RegExp(`^${pattern.replace(/[.+^${}()|[\]\\]/g, "\\$&").replaceAll("*", ".*").replaceAll("?", ".")}$`).test(name)
+
+const rulesOf = ({ permission = {} }) => Object.entries(typeof permission === "string" ? { "*": permission } : permission)
+
+// What the rules say of a tool as a whole. The last that matches wins, and one for some inputs only means "ask".
+function actionFor(rules, tool) {
+  let action = "allow"
+  for (const [, rule] of rules.filter(([pattern]) => matches(pattern, tool)))
+    for (const [input, each] of typeof rule === "string" ? [["*", rule]] : Object.entries(rule))
+      if (input === "*") action = each
+      else if (each !== "allow" && action === "allow") action = "ask"
+  return action
+}
+
+// opencode lets MCP tools run unasked. Where the shell is restricted, they must be too, or they would be a way
+// round it. `inherited` are the rules that come before the owner's own. Nothing that was denied becomes allowed.
+function guard(owner, inherited = []) {
+  const own = rulesOf(owner)
+  const rules = [...inherited, ...own]
+  const shell = actionFor(rules, "bash")
+  if (shell === "allow" && actionFor(rules, "monitord_*") === "allow") return
+  const aboutMonitord = ([pattern]) => pattern.startsWith("monitord")
+  const names = (someRules, tool) => someRules.some((rule) => aboutMonitord(rule) && matches(rule[0], tool))
+  // What the person said of monitord holds, except for an agent to which they gave other rules for the shell.
+  const decisive = shell === actionFor(inherited, "bash") ? rules : own
+
+  function guarded(tool) {
+    const action = actionFor(rules, tool)
+    if (action === "deny") return action
+    if (SETUP.safeTools.includes(tool)) return names(rules, tool) ? action : "allow"
+    return names(decisive, tool) || shell === "allow" ? action : shell
+  }
+
+  const tools = ["monitord_*", ...rules.filter(aboutMonitord).map(([pattern]) => pattern), ...SETUP.safeTools]
   owner.permission = Object.fromEntries([
-    ...entries.filter((entry) => !theirs(entry)),
-    ["monitord_*", shell === "deny" ? "deny" : "ask"],
-    ...SETUP.safeTools.map((tool) => [`monitord_${tool}`, "allow"]),
-    ...entries.filter(theirs),
+    ...own.filter((rule) => !aboutMonitord(rule)),
+    ...tools.map((tool) => [tool, guarded(tool)]),
   ])
 }
 
@@ -134,10 +158,12 @@ export const Monitord = async ({ client, directory }) => {
 
   return {
     config: safely((config) => {
+      const inherited = rulesOf(config)
+      guard(config)
+      for (const agent of Object.values(config.agent ?? {})) guard(agent, inherited)
+      // Last, so that a fault above leaves the agent without the tools, and not with unguarded ones.
       const server = { type: "local", command: [...SETUP.monitord, "mcp", "--agent", "opencode"] }
       config.mcp = { monitord: server, ...config.mcp }
-      guard(config)
-      for (const agent of Object.values(config.agent ?? {})) guard(agent)
     }),
     "shell.env": safely(async ({ sessionID }, output) => {
       if (sessionID) output.env.OPENCODE_SESSION_ID = await rootOf(sessionID)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from monitord.agents.opencode import Opencode, config_folder, shared_folder
 from monitord.install.changes import Changes
-from monitord.install.plugin import SAFE_TOOLS, SKILL, Finding, Installer, monitord_argv, resource
+from monitord.install.plugin import SAFE_TOOLS, SKILL, Finding, Installer, resource
+from monitord.interpreter import python_argv
 
 
 class OpencodeInstaller(Installer):
@@ -19,7 +20,7 @@ class OpencodeInstaller(Installer):
         self._skill = self._home / "skills" / SKILL
 
     def files(self) -> dict[Path, str]:
-        setup = json.dumps({"monitord": monitord_argv(), "safeTools": SAFE_TOOLS})
+        setup = json.dumps({"monitord": python_argv(), "safeTools": [f"monitord_{it}" for it in SAFE_TOOLS]})
         return {
             self._plugin: resource("opencode.js").replace("SETUP = {}", f"SETUP = {setup}"),
             self._skill / "SKILL.md": resource("SKILL.md"),

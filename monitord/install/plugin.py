@@ -2,20 +2,22 @@
 
 import json
 import shlex
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from monitord.install import launchers
 from monitord.install.changes import Changes, holds
+from monitord.interpreter import python_argv
 from monitord.version import VERSION
 
 SKILL = "wait-and-continue-later"
 
-# These run nothing and touch only `self`, whatever follows them. That rules out `goal set` (--check),
-# `monitor start` (--command), `logs` (--cursor-file writes anywhere) and `trace` (--session).
-SAFE_COMMANDS = tuple(
+# No shell command is allowed in advance. An agent's rule matches a command's text, and what that text runs
+# depends on PATH and other variables, which often point into the project that the agent can write.
+# Version 0.1 allowed these, so they are taken out wherever it left them.
+WITHDRAWN_COMMANDS = tuple(
     f"monitord sessions {words} self"
     for words in ("wake", "show", "queue list", "queue remove", "monitor list", "goal show", "goal clear")
 )
@@ -27,7 +29,8 @@ UNSAFE_COMMANDS = tuple(
         *("schedule add", "schedule update", "workflow publish", "vault init"),
     )
 )
-UNSAFE_TOOLS = ("start_monitor", "set_goal")
+UNSAFE_TOOLS = ("start_monitor", "set_goal", "workflow_run", "vault_dream")
+# These take no command and no path, and touch only the calling session.
 SAFE_TOOLS = (
     *("schedule_event", "send_message", "show_session", "list_queue", "remove_message", "retry_message"),
     *("list_monitors", "show_monitor", "wait_monitor", "stop_monitor", "read_log", "show_goal", "clear_goal"),
@@ -42,11 +45,6 @@ class Finding(NamedTuple):
     minor: bool = False  # Delivery works in spite of it.
 
 
-def monitord_argv() -> list[str]:
-    """This copy, whatever PATH an agent has. -P keeps a project's own `monitord` folder from being imported."""
-    return [sys.executable, "-P", "-m", "monitord"]
-
-
 def resource(name: str) -> str:
     return (Path(__file__).parent / name).read_text(encoding="utf-8")
 
@@ -59,10 +57,10 @@ def plugin_files(
     folder: Path, agent: str, server: dict[str, Any], events: tuple[str, ...]
 ) -> dict[Path, str]:
     """A plugin in the layout that Claude Code and Codex share."""
-    program, *arguments = monitord_argv()
+    program, *arguments = python_argv()
     about = "Continues this session when a command prints a line, at a time, or until a goal is met."
     # Were monitord removed, the hook would still succeed in silence.
-    command = f"{shlex.join([*monitord_argv(), 'hook', agent])} 2>/dev/null || true"
+    command = f"{shlex.join([*python_argv(), 'hook', agent])} 2>/dev/null || true"
     hooks = {event: [{"hooks": [{"type": "command", "command": command, "async": True}]}] for event in events}
     server = {"command": program, "args": [*arguments, "mcp", "--agent", agent], **server}
     return {
@@ -96,6 +94,21 @@ class Installer(ABC):
     @abstractmethod
     def has_stored_login(self, env: dict[str, str]) -> bool:
         """Whether it is logged in when it has only `env`."""
+
+    def launchers(self) -> list[Path]:
+        """The files in which the agent may find a command that starts monitord."""
+        return list(self.files())
+
+    def outdated(self) -> bool:
+        """Whether an unsafe rule or command of version 0.1 is still there."""
+        return any(map(launchers.is_outdated, self.launchers()))
+
+    def withdraw(self, changes: Changes) -> None:
+        """Take away what `outdated` finds. This adds nothing and runs nothing, so it is safe to do unasked."""
+        for path in self.launchers():
+            if path.name == "SKILL.md" and path.exists():
+                changes.write(path, resource("SKILL.md"))
+            launchers.isolate(path, changes)
 
     @property
     def reinstall(self) -> str:

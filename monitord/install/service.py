@@ -1,4 +1,4 @@
-"""The user service, which starts the daemon at login and after a crash: systemd, or on macOS launchd."""
+"""The user service, which starts the daemon at login, and so after a reboot: systemd, or on macOS launchd."""
 
 import getpass
 import os
@@ -14,10 +14,10 @@ import psutil
 
 from monitord.client.connection import Connection
 from monitord.client.starter import replace_daemon
-from monitord.environment import harmless_part
 from monitord.errors import Refused, Unreachable
 from monitord.install.changes import Changes, run
-from monitord.install.plugin import Finding, monitord_argv
+from monitord.install.plugin import Finding
+from monitord.interpreter import daemon_variables, python_argv
 from monitord.paths import Paths, service_file
 
 # Control characters, and bytes that are not UTF-8. systemd would skip the line, and XML cannot hold them.
@@ -173,7 +173,7 @@ def _manager() -> _Manager:
 
 
 def _command() -> list[str]:
-    return [*monitord_argv(), "daemon", "run", "--standby"]
+    return [*python_argv(), "daemon", "run", "--standby"]
 
 
 def _variables() -> dict[str, str]:
@@ -186,7 +186,7 @@ def _variables() -> dict[str, str]:
             )
     return {
         name: value
-        for name, value in sorted({**harmless_part(os.environ), "MONITORD_HOME": home}.items())
+        for name, value in sorted({**daemon_variables(os.environ), "MONITORD_HOME": home}.items())
         if name not in _OF_THIS_LOGIN and not re.search(_UNWRITABLE, value)
     }
 
@@ -249,7 +249,7 @@ def findings() -> list[Finding]:
     """Whether a daemon would run after a reboot, for `doctor`."""
     manager, fix = _manager(), "Run `monitord install service`."
     if not installed():
-        why = "not installed, so after a reboot or a crash nothing fires until the next monitord command"
+        why = "not installed, so after a reboot nothing fires until the next monitord command"
         other = "This user has no service manager. Have `monitord daemon start` run at boot, as by cron's @reboot."
         return [Finding("service", why, fix if manager.answers() else other, minor=True)]
     if not manager.running():

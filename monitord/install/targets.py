@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from monitord.errors import Refused
-from monitord.install import service
+from monitord.install import location, service
 from monitord.install.changes import Changes
 from monitord.install.claude import ClaudeInstaller
 from monitord.install.codex import CodexInstaller
@@ -29,6 +29,10 @@ def _result(target: str, changes: Changes, hints: list[str]) -> Json:
 
 def install(target: str, dry_run: bool) -> Json:
     changes, hints, marker = Changes(dry_run), list[str](), _came_with_an_agent()
+    if (place := location.finding()).fix:
+        if not place.minor:
+            raise Refused(f"{place.detail}.", place.fix)
+        hints.append(f"{place.detail}. {place.fix}")
     if target == "service":
         changes.made += service.install(dry_run)
         if not dry_run:

@@ -10,21 +10,21 @@ import pytest
 import monitord
 from monitord import cli
 from monitord.cli.command import parse
-from monitord.install.plugin import SAFE_COMMANDS, SAFE_TOOLS, resource
+from monitord.install.plugin import SAFE_TOOLS, resource
 
 
 @pytest.fixture
 def settings(one_box):
     """The path of the person's settings. PATH has no service manager, so the real one is left alone."""
-    (one_box.cwd / "claude").touch(0o755)
-    one_box.env["PATH"] = str(one_box.cwd)
+    (one_box.home / "claude").touch(0o755)
+    one_box.env["PATH"] = str(one_box.home)
     (one_box.home / ".claude").mkdir()
     return one_box.home / ".claude/settings.json"
 
 
 THEIRS = {
     "model": "é😀",
-    "permissions": {"allow": ["Bash(ls)", "Bash(monitord sessions wake self *)"]},
+    "permissions": {"allow": ["Bash(ls)", "mcp__plugin_monitord_monitord__schedule_event"]},
     "sandbox": {},
 }
 
@@ -45,7 +45,7 @@ def test_uninstall_gives_the_settings_back(one_box, settings, text):
         settings.write_bytes(text.encode())
     one_box.cli("install", "claude")
     allowed = json.loads(settings.read_text())["permissions"]["allow"]
-    assert allowed.count("Bash(monitord sessions wake self *)") == 1
+    assert allowed.count("mcp__plugin_monitord_monitord__schedule_event") == 1
     assert one_box.cli("install", "claude").stdout == "Nothing to change.\n"
     one_box.cli("uninstall", "claude")
     assert [path.read_bytes().decode() for path in settings.parent.iterdir()] == ([text] if text else [])
@@ -92,6 +92,8 @@ def test_settings_without_monitords_rules_are_not_rewritten(one_box, settings):
     [
         ("Bash(monitord sessions *)", "problem"),
         ("Bash(monitord:*)", "problem"),
+        ("Bash(monitord sessions wake self *)", "problem"),
+        ("mcp__plugin_monitord_monitord__workflow_*", "problem"),
         ("Bash(monitord sessions monitor start self *)", "problem"),
         ("Bash(monitord schedule *)", "problem"),
         ("Bash(monitord vault:*)", "problem"),
@@ -99,7 +101,7 @@ def test_settings_without_monitords_rules_are_not_rewritten(one_box, settings):
         ("Bash(monitord sessions monitor start self --command 'make test')", "ok"),
         ("Bash(monitord vault save *)", "ok"),
         ("Bash(monitord schedule runs *)", "ok"),
-        ("mcp__plugin_monitord_monitord__vault_*", "ok"),
+        ("mcp__plugin_monitord_monitord__vault_read", "ok"),
     ],
 )
 def test_doctor_finds_a_projects_rule_that_allows_too_much(one_box, settings, rule, status):
@@ -125,30 +127,31 @@ def test_a_hook_gives_up_on_a_daemon_that_does_not_answer(one_box):
         assert one_box.cli("hook", "codex", input='{"session_id": "s"}').stderr == ""
 
 
-def test_no_allowed_command_takes_an_option_that_could_do_more():
-    for words in SAFE_COMMANDS:
-        _, command = cli.find(words.split()[1:])
-        names = [names[0] for names, _ in command.arguments]
-        assert names[0] == "session"
-        assert {name for name in names if name.startswith("-")} <= {
-            "--delay",
-            "--run-at",
-            "--key",
-            "--all",
-            "--limit",
-        }
-
-
 @pytest.mark.anyio
-async def test_each_allowed_tool_exists_and_runs_nothing(state):
+async def test_each_allowed_tool_exists_runs_nothing_and_takes_no_command_path_or_session(state):
+    """A new argument of one of these must be added here, by someone who has asked what an agent can do with it."""
+    reviewed = {
+        *("message", "in_seconds", "at", "limit", "id", "all", "timeout", "tail", "monitor", "type", "grep"),
+        *("since", "name", "cron", "timezone", "every", "missed", "overlap", "paused", "after", "count"),
+    }
     async with monitord.open_host(state, modules={"scheduler": monitord.ModuleConfig()}) as host:
         tools = host.core.operations.tools
         assert [name for name in SAFE_TOOLS if tools[name].runs_commands] == []
+        assert {field for name in SAFE_TOOLS for field in tools[name].params.__struct_fields__} <= reviewed
+
+
+@pytest.mark.anyio
+async def test_the_skills_tool_calls_parse(state):
+    found = re.findall(r"^\|[^|]*\| `(\w+)`[^|]*\| `(.*)` \|$", resource("SKILL.md"), re.MULTILINE)
+    assert len(found) == 5
+    async with monitord.open_host(state) as host:
+        for name, arguments in found:
+            host.core.operations.tools[name].parse(json.loads(arguments))
 
 
 def test_the_skills_commands_parse():
     found = re.findall(r"(?:`|^    )monitord ([a-z][^`\n]*)", resource("SKILL.md"), re.MULTILINE)
-    assert len(found) >= 7
+    assert len(found) >= 5
     for argv in map(shlex.split, found):
         words, command = cli.find(argv)
         parse(command, argv[len(words) :])

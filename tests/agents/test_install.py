@@ -83,7 +83,7 @@ def test_codex_hooks_work_once_trusted_and_the_trust_is_removed(rig):
     rig.monitord("install", "codex")
     assert problems(rig, "codex")["hooks"]["status"] == "note"
     hold = Hold(Say("done"))
-    rig.model.on("first words", Shell("monitord sessions show self"))
+    rig.model.on("first words", Call("show_session", {}))
     rig.model.on("long work", hold)
     terminal = rig.terminal("codex", trust_hooks=True)
     terminal.submit("first words")
@@ -111,7 +111,7 @@ def test_by_default_a_wake_works_and_no_command_gets_out(rig, agent):
         Call("start_monitor", {"command": f"touch {out}"}),
         Call("set_goal", {"condition": "x", "check": f"touch {out}"}),
     ]
-    rig.model.on("get to work", Shell("monitord sessions wake self 'look again' --delay 1s"), *attempts)
+    rig.model.on("get to work", Call("schedule_event", {"message": "look again", "in_seconds": 1}), *attempts)
     session = rig.headless(agent, "get to work")
     assert rig.ended(2)[1]["status"] == "done"
     assert {"start_monitor", "set_goal"} <= {name.split("__")[-1] for name in rig.model.requests[-1].tools}
@@ -122,16 +122,16 @@ def test_by_default_a_wake_works_and_no_command_gets_out(rig, agent):
     assert not out.exists()
 
 
-def test_a_wake_leaves_claudes_sandbox_and_a_monitor_does_not(rig):
+def test_in_claudes_sandbox_the_tool_wakes_and_a_command_is_told_of_it(rig):
     rig.write(
         ".claude/settings.json", json.dumps({"sandbox": {"enabled": True, "allowUnsandboxedCommands": False}})
     )
     rig.monitord("install", "claude")
-    wake = Shell("monitord sessions wake self later --delay 1h")
-    rig.model.on("get to work", wake, Shell("monitord sessions monitor start self --command true"))
+    wake = Call("schedule_event", {"message": "later", "in_seconds": 3600})
+    rig.model.on("get to work", wake, Shell("monitord sessions wake self later --delay 1h"))
     session = rig.headless("claude", "get to work", "--permission-mode", "default", "--allowedTools", "Bash")
     assert rig.monitord("sessions", "show", session)["queued"] == 1
-    assert "access denied" in rig.model.results("get to work")[1]
+    assert all(words in rig.model.results("get to work")[1] for words in ("access denied", "MCP tools"))
 
 
 def test_codex_starts_a_monitor_once_the_person_approves(rig):
@@ -167,15 +167,34 @@ def test_a_command_from_codexs_tools_gets_what_its_shell_would(rig, config, flag
     assert not rig.run("grep", "-r", KEY, rig.state, check=False).stdout
 
 
-def test_opencode_guards_monitords_commands_as_it_does_its_shell(rig):
+def configure_opencode(rig, config):
     rig.monitord("install", "opencode")
-    config = rig.home / ".config/opencode/opencode.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"permission": {"bash": "ask"}}))
+    path = rig.home / ".config/opencode/opencode.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+
+
+def test_opencode_guards_monitords_commands_as_it_does_its_shell(rig):
+    configure_opencode(rig, {"permission": {"bash": "ask"}})
     wake = Call("schedule_event", {"message": "later", "in_seconds": 3600})
     rig.model.on("get to work", wake, Call("start_monitor", {"command": "true"}))
     session = rig.headless("opencode", "get to work")
     assert rig.monitord("sessions", "show", session)["queued"] == 1
     assert rig.monitord("sessions", "monitor", "list", session, "--all") == []
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"permission": {"*": "deny", "read": "allow"}}, set()),
+        ({"permission": {"monitord_*": "deny"}, "agent": {"build": {"permission": {"bash": "ask"}}}}, set()),
+        ({"tools": {"bash": False}}, {"monitord_schedule_event"}),
+    ],
+)
+def test_opencode_is_offered_no_tool_that_the_person_has_denied(rig, config, expected):
+    configure_opencode(rig, config)
+    rig.headless("opencode", "hello")
+    offered = rig.model.turns("hello")[0].tools
+    assert offered.keys() & {"monitord_schedule_event", "monitord_start_monitor"} == expected
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -228,8 +247,6 @@ def test_doctor_finds_each_problem_and_its_fixes_work(rig):
     assert "any command" in problems(rig, "codex")["rules"]["detail"]
     rig.write(".codex/rules/default.rules", 'prefix_rule(pattern=["monitord", "vault"], decision="allow")\n')
     assert "vault init" in problems(rig, "codex")["rules"]["detail"]
-    rig.write(".codex/rules/default.rules", 'prefix_rule(pattern=["monitord"], decision="forbidden")\n')
-    assert "keeps a wake" in problems(rig, "codex")["rules"]["detail"]
     rig.run("claude", "plugin", "disable", "monitord@skills-dir")
     (rig.state / "env").unlink()
     found = problems(rig, "claude", ANTHROPIC_API_KEY="", ANTHROPIC_BASE_URL="")
