@@ -144,6 +144,12 @@ class Context:
                 note(f"{unread} unread notice{'s' * (unread > 1)}. Read with `monitord notices`.")
 
 
+def check_stdout() -> None:
+    """For a command that uses up what it prints. `print` says nothing when stdout is closed."""
+    if not sys.stdout:
+        raise Invalid("Standard output is closed, so there is nowhere to print.", "Redirect it to a file.")
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from monitord.cli.command import Command, Context, arg, flag, print_json
+from monitord.cli.command import Command, Context, arg, check_stdout, flag, print_json
 from monitord.cli.render import paint, when
 from monitord.errors import Invalid
 from monitord.text import harmless
@@ -21,10 +21,18 @@ def _notice(notice: dict[str, Any]) -> str:
 
 
 def _notices(context: Context) -> None:
-    params = {name: value for name, value in context.params.items() if name != "follow"}
+    """A notice is marked read only once it has been printed."""
+
+    def mark_read() -> None:
+        if unread := [notice["seq"] for notice in notices if not notice["read"]]:
+            context.call("notices.read", seqs=unread)
+
+    check_stdout()
+    params = {name: value for name, value in context.params.items() if name != "follow"} | {"peek": True}
     notices = context.call("notices", **params)
     if not context.args.follow:
         context.show(notices)
+        mark_read()
         return
     while True:
         for notice in notices:
@@ -33,6 +41,7 @@ def _notices(context: Context) -> None:
                 print_json(notice)
             else:
                 print(_notice(notice), flush=True)
+        mark_read()
         notices = context.call("notices", **params, wait=True)
 
 

@@ -145,6 +145,8 @@ def _run(context: Context) -> int:
             "For example: monitord run --on-line FAILED --exec cat -- pytest",
         )
     setup = {name: params.pop(name) for name in _FOR_THE_SESSION if name in params}
+    if params.get("noSandbox"):  # It is for --exec as well as for --restart.
+        setup["noSandbox"] = True
     if "timeout" not in params and "timeoutMs" not in params:
         params["persistent"] = True
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -152,12 +154,12 @@ def _run(context: Context) -> int:
             signal.signal(number, _raise_signalled)
     session_id = f"run_{os.urandom(6).hex()}"
     try:
-        session = context.call("sessions.new", id=session_id, **setup)
+        session = context.call("sessions.new", id=session_id, attended=True, **setup)
         command = shlex.join(argv).replace("\r\n", "\r''\n")  # In shell text a CRLF is read as an LF.
         monitor = context.call(
             "sessions.monitor.start", session=session_id, command=command, cwd=session["cwd"], **params
         )
-        for hint in monitor["hints"]:
+        for hint in (*session["warnings"], *monitor["hints"]):
             note(hint)
         return _Run(context, session_id, monitor["id"], session["runner"] == "pull").watch()
     except BaseException as error:

@@ -1,7 +1,13 @@
 """`monitord sessions …`"""
 
-from monitord.cli.command import SESSION, Command, arg, flag
+import json
+import os
+import sys
+from contextlib import suppress
+
+from monitord.cli.command import SESSION, Command, Context, arg, check_stdout, flag
 from monitord.cli.render import fields, table, when
+from monitord.errors import MonitordError, Unreachable
 from monitord.text import harmless, plural
 
 TYPE_CHECKING = False
@@ -17,6 +23,7 @@ RUNNER_ARGUMENTS = [
     arg("--max-turns-per-hour", "the brake on automatic turns (default: 60; 0 for none)", "N", type=int),
     arg("--turn-timeout", "end a turn that takes longer (default: 1h)", "D"),
 ]
+_NO_SANDBOX = flag("--no-sandbox", "let --exec run outside the sandbox of the agent that asks for it")
 _MESSAGE = arg("message", "the text, or - to read it from stdin", "MESSAGE")
 _KEY = arg("--key", "with a key that the session has seen, return that message and queue nothing", "K")
 _TIMEOUT = arg("--timeout", "give up after this long, with exit status 124", "D")
@@ -74,12 +81,41 @@ def _state(session: dict[str, Any]) -> str:
     return f"{session['id']} is {session['state']}."
 
 
+def _next(context: Context) -> None:
+    """The message is taken only once it has been printed."""
+    check_stdout()
+    message = context.call("sessions.next", **context.params, confirm="after", key=os.urandom(12).hex())
+    turn = {"session": message["sessionId"], "id": message["turnId"]}
+    text = json.dumps({**message, "state": "done"}) if context.json else harmless(message["prompt"])
+    left = whole = memoryview(
+        (text.removesuffix("\n") + "\n").encode(sys.stdout.encoding, "backslashreplace")
+    )
+    try:
+        while left:
+            left = left[os.write(sys.stdout.fileno(), left) :]
+    except OSError:
+        with suppress(MonitordError):  # The daemon also takes it back once this process has gone.
+            context.call("sessions.release", **turn, used=len(left) < len(whole))
+        raise
+    try:
+        try:
+            context.call("sessions.confirm", **turn)
+        except Unreachable:  # The daemon was being stopped. The next one can record it.
+            context.connection.close()
+            context.call("sessions.confirm", **turn)
+    except MonitordError as error:
+        raise type(error)(
+            f"Message {message['id']} was printed, but may come again, marked as a repeat. {error.cause}",
+            error.fix,
+        ) from None
+
+
 COMMANDS = [
     Command(
         "sessions new",
         "make a session, and print its id",
         "monitord sessions new --id build --exec 'cat >> turns.txt'",
-        [arg("--id", "the id to give it (default: a random one)", "ID"), *RUNNER_ARGUMENTS],
+        [arg("--id", "the id to give it (default: a random one)", "ID"), *RUNNER_ARGUMENTS, _NO_SANDBOX],
         show=lambda session: session["id"],
     ),
     Command("sessions list", "list the sessions", "monitord sessions list", show=_list),
@@ -117,7 +153,7 @@ COMMANDS = [
         "take a pull session's next message and print its prompt, waiting until one is due",
         "monitord sessions next inbox --timeout 1m",
         [SESSION, _TIMEOUT],
-        show=lambda message: harmless(message["prompt"]).removesuffix("\n"),
+        run=_next,
     ),
     Command(
         "sessions wait",

@@ -42,7 +42,7 @@ class AsyncClient(BaseClient, Awaiting):
         """Call any socket method. Parameter names may be in snake_case."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         with self._connection() as connection:
-            return await connection.calling(method, to_params(params))
+            return await self._taker.calling(connection, method, to_params(params))
 
     async def events(
         self,

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from monitord.client.connection import Connection
 from monitord.client.methods import Duration, Methods, Path, Time, to_params
+from monitord.client.taking import Taker
 from monitord.clock import parse_since
 from monitord.paths import Paths
 from monitord.storage.filters import Filter
@@ -33,6 +34,7 @@ class BaseClient(Methods):
         self.paths = Paths(home)
         self._start, self._env, self._cwd = start, env, os.fspath(cwd) if cwd else None
         self._idle: list[Connection] = []
+        self._taker = Taker()
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:

@@ -3,10 +3,13 @@
 import _socket as socket  # The `socket` module adds nothing that is needed here, and takes 2 ms to import.
 import json
 import os
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 
+from monitord import limits
+from monitord.client import repeats
 from monitord.client.wire import MAX_REQUEST, encode_env
 from monitord.errors import BY_CODE, Invalid, MonitordError, Outdated, Restarting, TimedOut, Unreachable
 from monitord.paths import Paths
@@ -18,37 +21,57 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+_SEND_TIMEOUT = socket.SOL_SOCKET, socket.SO_SNDTIMEO
 _ATTEMPTS = 20
 _SILENCE = 20.0  # After this long with no reply, the daemon is asked on another connection whether it lives.
-
-# Carrying these out twice is the same as once, so they are sent again if the daemon dies before it replies.
-_REPEATABLE = frozenset(
-    """list show wait status notices unread next close stop
-    check search read receipts runs verdicts preview preflight overview""".split()  # noqa: SIM905
-)
-_KEYED = ("sessions.send", "sessions.wake", "fleet.submit")
 
 
 class NotRunning(Unreachable):
     """No daemon listens."""
 
 
-def try_connect(paths: Paths) -> socket.socket | None:
+def _silent(paths: Paths, *, nothing_done: bool) -> Unreachable:
+    return Unreachable(
+        f"The daemon in {paths.home} does not answer{', so nothing was done' * nothing_done}.",
+        "Is it stopped or swapped out?",
+    )
+
+
+def run_blocking[T](coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine of a blocking connection, which never suspends."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    raise AssertionError("A connection that suspends needs an event loop.")
+
+
+def try_connect(paths: Paths, timeout: float | None = None) -> socket.socket | None:
     """None if no daemon listens."""
     sock = None
     try:
         sock = socket.socket(socket.AF_UNIX)
+        if (
+            sys.platform == "linux"
+        ):  # There `connect` waits for as long as a stopped daemon's backlog is full.
+            seconds = int(timeout or _SILENCE) or 1
+            sock.setsockopt(
+                *_SEND_TIMEOUT, seconds.to_bytes(8, sys.byteorder) + bytes(8)
+            )  # A struct timeval.
         sock.connect(paths.socket())
     except OSError as error:
         if sock:
             sock.close()
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
             return None
+        if isinstance(error, BlockingIOError):
+            raise _silent(paths, nothing_done=False) from None
         if isinstance(error, PermissionError):
             raise Unreachable(
                 f"Cannot reach the daemon in {paths.home}: access denied ({error.strerror}).",
-                "In an agent's sandbox, allow monitord with `monitord install claude|codex`, or use its MCP tools."
-                " Otherwise check who owns that folder.",
+                "In an agent's sandbox, use monitord's MCP tools (`monitord install claude|codex` adds them), or ask"
+                " for approval to run this outside it. Otherwise check who owns that folder.",
             ) from None
         raise Unreachable(f"Cannot reach the daemon in {paths.home}: {error.strerror}.") from None
     return sock
@@ -60,20 +83,18 @@ def _here() -> str:
     return ""
 
 
-def _with_umask(env: Mapping[str, str]) -> Mapping[str, str]:
-    """The umask travels with the environment. `os.umask` could read it only by changing it for every thread."""
-    with suppress(OSError, IndexError), open("/proc/self/status", "rb", buffering=0) as status:
-        return env and {**env, "MONITORD_UMASK": status.read(512).split(b"\nUmask:")[1].split()[0].decode()}
-    return env
+def _give_up(sock: socket.socket) -> bool:
+    """Tell the daemon that the request is no longer wanted, and return whether that surely came in time.
 
+    It did if the daemon has yet to read the request's end, as it looks for a hang-up before it carries one out.
+    """
+    import fcntl
+    import termios
 
-def _rest_of_wait(method: str, params: Mapping[str, Any], waited: float) -> Mapping[str, Any]:
-    """The parameters for sending a request again. A wait's timeout does not start over."""
-    if method.split(".")[-1] in ("wait", "next") and isinstance(timeout := params.get("timeout"), str):
-        from monitord.clock import parse_duration
-
-        return {**params, "timeout": f"{max(parse_duration(timeout, '--timeout') - waited, 0):.3f}s"}
-    return params
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+        return sys.platform == "linux" and any(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)))
+    return False
 
 
 class Connection:
@@ -92,6 +113,7 @@ class Connection:
         self._said: object = None  # The environment and directory that the daemon has for this socket.
         self._socket: socket.socket | None = None
         self._pid = os.getpid()
+        self._in_doubt = False  # The daemon may have carried out the request under way, and has not said so.
 
     def __enter__(self) -> Connection:
         return self
@@ -111,17 +133,20 @@ class Connection:
         return function()
 
     def call(self, method: str, params: Mapping[str, Any]) -> Any:
-        try:
-            self.calling(method, params).send(None)
-        except StopIteration as done:
-            return done.value
-        raise AssertionError("A connection that suspends needs an event loop.")
+        return run_blocking(self.calling(method, params))
 
     async def calling(self, method: str, params: Mapping[str, Any]) -> Any:
         """Suspends only in `_ready` and `_blocking`, so that one text serves with and without an event loop."""
-        if method in _KEYED and params.get("key") is None:
-            params = {**params, "key": f"auto-{os.urandom(12).hex()}"}
-        began, again = time.time(), params
+        params, key = repeats.with_key(method, params)
+        self._in_doubt = False
+        try:
+            return await self._persist(method, params, repeatable=bool(key) or repeats.is_repeatable(method))
+        except MonitordError as error:
+            raise (repeats.in_doubt(error, method, key) if self._in_doubt else error) from None
+
+    async def _persist(self, method: str, params: Mapping[str, Any], *, repeatable: bool) -> Any:
+        """Send the request, and again for as long as that is safe and the daemon is only being replaced or dies."""
+        began, again = time.monotonic(), params
         failures = tries = 0
         while True:
             sent = time.monotonic()
@@ -148,21 +173,16 @@ class Connection:
                 failures = 0
             except (BrokenPipeError, ConnectionResetError, EOFError) as error:
                 # A socket is reset only if its peer left the request unread. A plain end leaves that open.
-                unknown = isinstance(error, EOFError)
-                repeatable = method in _KEYED or method.split(".")[-1] in _REPEATABLE
+                self._in_doubt |= isinstance(error, EOFError)
                 failures = failures + 1 if time.monotonic() - sent < _SILENCE else 0
-                if (unknown and not repeatable) or failures == _ATTEMPTS:
-                    raise Unreachable(
-                        "The daemon went away before it answered, so the request may or may not have been"
-                        " carried out.",
-                        "Check with a `list` or `show` command before you repeat it.",
-                    ) from None
+                if (self._in_doubt and not repeatable) or failures == _ATTEMPTS:
+                    raise Unreachable("The daemon went away before it answered.", "Try again.") from None
             self.close()
             await self._blocking(lambda: time.sleep(min(0.01 * tries, 0.2)))  # noqa: B023
-            again, tries = _rest_of_wait(method, params, time.time() - began), tries + 1
+            again, tries = repeats.rest_of_wait(method, params, time.monotonic() - began), tries + 1
 
     def _connect(self) -> socket.socket:
-        if sock := try_connect(self._paths):
+        if sock := try_connect(self._paths, self._timeout):
             return sock
         if not self._start:
             raise NotRunning(
@@ -175,10 +195,11 @@ class Connection:
     def _encode(self, method: str, params: Mapping[str, Any], now: tuple[object, str]) -> bytes:
         if not self._socket or now != self._said:
             caller = {
-                **encode_env(_with_umask(self._env)),
+                **encode_env(limits.attach(self._env)),
                 "cwd": now[1],
                 "pid": os.getpid(),
                 "version": VERSION,
+                "awaits": True,
             }
             params = {**params, "caller": caller}
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
@@ -211,12 +232,12 @@ class Connection:
             await self._send(self._socket, memoryview(line))
             reply = json.loads(await self._receive(self._socket))
             self._said = None if "error" in reply else now  # It may be what was refused.
-        except BaseException as error:
+        except TimeoutError:
+            self._in_doubt |= not _give_up(self._socket)
+            self.close()
+            raise _silent(self._paths, nothing_done=not self._in_doubt) from None
+        except BaseException:
             self.close()  # Or the next call would get this one's reply.
-            if isinstance(error, TimeoutError):
-                raise Unreachable(
-                    f"The daemon in {self._paths.home} does not answer.", "Is it stopped or swapped out?"
-                ) from None
             raise
         if failure := reply.get("error"):
             raise BY_CODE.get(failure["code"], MonitordError)(failure["message"], failure["data"]["fix"])
@@ -233,14 +254,17 @@ class Connection:
                 await self._ready(sock, to_write=False)
                 chunks.append(sock.recv(1 << 17))
             except TimeoutError:
-                if self._timeout:
+                if self._timeout or await self._is_stuck():
                     raise
-                with (
-                    type(self)(self._paths, start=False, timeout=_SILENCE, env={}) as probe,
-                    suppress(NotRunning),
-                ):
-                    await probe.calling("daemon.status", {})
                 continue
             if not chunks[-1]:
                 raise EOFError
         return b"".join(chunks)
+
+    async def _is_stuck(self) -> bool:
+        with type(self)(self._paths, start=False, timeout=_SILENCE, env={}) as probe:
+            try:
+                await probe.calling("daemon.status", {})
+            except Unreachable as error:
+                return not isinstance(error, NotRunning)
+        return False

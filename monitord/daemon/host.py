@@ -77,6 +77,7 @@ async def running(
         def mend() -> None:
             if lock.has_state():
                 lock.mend()
+                server.mend()
             else:  # Mending would put files in a folder that someone is deleting.
                 core.patrols.clear()
                 core.keeper.close(kill=True)

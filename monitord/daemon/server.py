@@ -1,11 +1,15 @@
 """JSON-RPC 2.0 on a Unix socket, one object a line, for the daemon's own user only."""
 
 import inspect
+import json
 import os
+import re
 import select
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyio
@@ -14,19 +18,21 @@ import orjson
 from anyio.abc import TaskGroup
 
 from monitord.client.wire import MAX_REQUEST, decode_env, is_newer
-from monitord.daemon.peer import peer_of
 from monitord.errors import Invalid, MonitordError, Outdated, Refused
+from monitord.process.peer import peer_of
 from monitord.sessions import descent
-from monitord.sessions.caller import Caller
+from monitord.sessions.caller import Caller, Reply
 from monitord.sessions.core import Core
-from monitord.storage.errors import describe
-from monitord.storage.ledger import STORAGE_ERRORS
-from monitord.text import printable
+from monitord.storage.errors import describe, is_transient
+from monitord.text import clip, printable
 from monitord.version import VERSION
 
 _PARSE_ERROR, _INVALID_REQUEST = -32700, -32600
 _STALL = 60.0  # A client that reads no reply, or sends half a request, for this long is dropped.
 _MOST_IN_FLIGHT = 256  # On one connection.
+# These report what has happened already, so they count even if their client has given up.
+_REPORTS = ("agents.hook", "sessions.confirm", "sessions.release")
+_MANY_DIGITS = re.compile(rb"[0-9]{19}")
 
 
 class _Hello(msgspec.Struct, rename="camel"):
@@ -37,6 +43,18 @@ class _Hello(msgspec.Struct, rename="camel"):
     cwd: str | None = None
     pid: int | None = None
     version: str = VERSION
+    awaits: bool = False  # It waits for each reply, so if it closes the connection first, it has given up.
+
+
+def _check_integers(line: bytearray) -> None:
+    """orjson, which reads requests and logs, would turn an integer of more than 64 bits into a float."""
+
+    def check(digits: str) -> None:
+        if len(digits) > 20 or not -(1 << 63) <= int(digits) < 1 << 64:
+            raise Invalid(f"The integer {clip(digits, 60)} does not fit in 64 bits.", "Send it as a string.")
+
+    if _MANY_DIGITS.search(line):
+        json.loads(line, parse_int=check)
 
 
 def _failure(request_id: object, code: int, cause: str, fix: str | None = None) -> dict[str, object]:
@@ -126,21 +144,30 @@ class _Connection:
         self._caller = Caller(
             pid=self._peer.pid,
             connected=self._connected,
+            pid_is_local=bool(self._lineage),
             descent=descent.from_processes(self._lineage, server.core.paths.home),
             untraced=self._peer.visible and not self._lineage and bool(server.core.jobs.known),
         )
-        self._outdated = self._gone = False
+        self._outdated = self._awaits = self._gone = False
         self._sending = anyio.Lock()
         self._waits: set[anyio.CancelScope] = set()
         self._in_flight = 0
 
     def _connected(self) -> bool:
         """False once the client has closed its end. One that has only finished sending still gets its replies."""
+        if self._gone:
+            return False
         poll = select.poll()
         poll.register(self._socket, select.POLLOUT)
         return not any(events & (select.POLLHUP | select.POLLERR) for _, events in poll.poll(0))
 
     async def serve(self) -> None:
+        try:
+            await self._serve()
+        finally:
+            self._gone = True
+
+    async def _serve(self) -> None:
         with self._socket:
             self._socket.setblocking(False)
             if self._peer.uid not in (None, os.geteuid()):
@@ -212,11 +239,16 @@ class _Connection:
         self._in_flight += 1
         self._server.in_flight += 1
         if declared and declared.is_async:
-            requests.start_soon(self._answer, request, *self._greet(request))
+            requests.start_soon(self._answer, request, *self._greet(request, line))
         else:
-            await self._answer(request, *self._greet(request))
+            await self._answer(request, *self._greet(request, line))
 
-    def _greet(self, request: dict[str, Any]) -> tuple[Caller, MonitordError | None]:
+    def _greet(self, request: dict[str, Any], line: bytearray) -> tuple[Caller, MonitordError | None]:
+        """Who makes the request, and why it must be refused unread."""
+        try:
+            _check_integers(line)
+        except Invalid as error:
+            return self._caller, error
         params = request.get("params")
         if isinstance(params, dict) and "caller" in params:
             try:
@@ -228,42 +260,57 @@ class _Connection:
             caller = replace(self._caller, env=env, cwd=hello.cwd, pid=self._peer.pid or hello.pid)
             if env and not self._lineage and not caller.descent:
                 caller.descent = descent.from_variables(env, self._server.core.paths.home)
-            self._caller = caller
+            self._caller, self._awaits = caller, hello.awaits
         return self._caller, None
 
     async def _answer(self, request: dict[str, Any], caller: Caller, problem: MonitordError | None) -> None:
-        request_id = request.get("id")
+        request_id, then = request.get("id"), None
         try:
             try:
                 if problem:
                     raise problem
                 result = await self._call(request["method"], request.get("params") or {}, caller)
+                if isinstance(result, Reply):
+                    result, then = result
                 reply: object = orjson.dumps({"jsonrpc": "2.0", "id": request_id, "result": result})
             except MonitordError as error:
                 reply = _failure(
                     request_id, error.code, printable(error.cause), error.fix and printable(error.fix)
                 )
-            except STORAGE_ERRORS as error:
-                cause = printable(f"This could not be done: {describe(error)}.")
-                reply = _failure(
-                    request_id, Refused.code, cause, "What was stored is intact. Mend that, and try again."
-                )
             except Exception as error:
-                self._server.core.report(error)
-                cause = printable(f"monitord hit a bug: {error!r}.")
-                reply = _failure(
-                    request_id, MonitordError.code, cause, "The traceback is in `monitord logs --daemon`."
-                )
-            if "id" in request:
-                await self._send(reply)
+                reply = _failure(request_id, *self._explain(error))
+            sent = "id" in request and await self._send(reply)
+            if then:
+                self._follow_up(partial(then, sent and isinstance(reply, bytes)))
         finally:
             self._in_flight -= 1
             self._server.in_flight -= 1
+
+    def _explain(self, error: Exception) -> tuple[int, str, str]:
+        """The code, the cause and the fix of an error that no handler raised on purpose."""
+        cause = printable(describe(error))
+        if is_transient(error) or isinstance(error, OSError):
+            fix = "What was stored is intact. Mend that, and try again."
+            return Refused.code, f"This could not be done: {cause}.", fix
+        self._server.core.report(error)
+        return (
+            MonitordError.code,
+            f"monitord hit a bug: {cause}.",
+            "The traceback is in `monitord logs --daemon`.",
+        )
+
+    def _follow_up(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception:  # The timer reports it, and tries again.
+            self._server.core.timer.set(work, 0, work)
 
     async def _call(self, method: str, params: object, caller: Caller) -> object:
         server = self._server
         if server.refusal:
             raise server.refusal.with_traceback(None)
+        if self._awaits and method not in _REPORTS and not self._connected():
+            raise Refused("The client has given up.")
         if self._outdated and not method.startswith("daemon."):
             raise Outdated(
                 f"The daemon is version {VERSION}, older than its caller.", "Run `monitord daemon restart`."
@@ -296,7 +343,8 @@ class _Connection:
                 server.waits.discard(scope)
         raise (server.refusal or Refused("The client has gone.")).with_traceback(None)
 
-    async def _send(self, reply: object) -> None:
+    async def _send(self, reply: object) -> bool:
+        """Returns whether all of it was sent."""
         data = memoryview((reply if isinstance(reply, bytes) else orjson.dumps(reply)) + b"\n")
         try:  # With no checkpoint, so that a request read just as the daemon leaves is still turned back.
             self._sending.acquire_nowait()
@@ -314,3 +362,4 @@ class _Connection:
                 self._socket.shutdown(socket.SHUT_RDWR)
         finally:
             self._sending.release()
+        return not data

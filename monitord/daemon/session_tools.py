@@ -31,6 +31,9 @@ class ScheduleEvent(ToolParams, frozen=True):
     message: Annotated[str, Meta(description="Your prompt when you wake: what to do then.")]
     in_seconds: Annotated[float, Meta(ge=0, le=LONGEST, description="The delay from now.")] | None = None
     at: Annotated[str, Meta(description="An RFC 3339 time, as in 2027-03-01T09:30:00Z.")] | None = None
+    key: Annotated[str, Meta(pattern="^auto-", description="Leave out, unless an error gave one.")] | None = (
+        None
+    )
 
 
 class SendMessage(ToolParams, frozen=True):
@@ -112,6 +115,7 @@ class SessionTools:
         wake = Wake(
             session="self",
             message=params.message,
+            key=params.key,
             delay=None if params.in_seconds is None else f"{abs(params.in_seconds):f}s",
             run_at=None if params.at is None else iso(caller.instant(params.at, "at")),
         )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from monitord.clock import named_zone, parse_time
 from monitord.errors import Invalid
@@ -11,6 +12,13 @@ from monitord.sessions.descent import Descent
 # Where a session's id says who did something, this stands for any job that has no session, such as `notify`.
 # It cannot be the name of a session.
 A_JOB = "(job)"
+
+
+class Reply(NamedTuple):
+    """A socket method's result, with something to do only once it is known whether the caller was sent that."""
+
+    result: object
+    then: Callable[[bool], object]
 
 
 @dataclass(slots=True)
@@ -22,6 +30,7 @@ class Caller:
     pid: int | None = None
     connected: Callable[[], bool] = lambda: True
     lends_env: bool = True  # Whether `env` becomes that of its session's later commands.
+    pid_is_local: bool = False  # The kernel gave `pid`, so it is not one from another container.
     descent: Descent | None = None  # The job that it descends from.
     untraced: bool = False  # It had exited before its ancestors could be read, while some job ran.
 

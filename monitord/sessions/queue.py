@@ -9,6 +9,7 @@ import orjson
 from monitord.clock import iso
 from monitord.errors import Refused
 from monitord.sessions.model import STAND_IN, Json, Message, Session, dump, new_id
+from monitord.sessions.takers import Takers
 
 if TYPE_CHECKING:
     from monitord.sessions.core import Core
@@ -48,6 +49,7 @@ def _to_the_millisecond(when: float) -> float:
 class Queue:
     def __init__(self, core: Core) -> None:
         self._core = core
+        self.takers = Takers(core)
         core.views.define("queues", LISTED.format(-1))
 
     def add(
@@ -78,6 +80,7 @@ class Queue:
                 f"Session {session.id} already has the limit of {MAX_QUEUED:,} queued messages.",
                 "Let it catch up, or remove some with `monitord sessions queue remove`.",
             )
+        core.ledger.disk.check_room(len(text))
         if not conversation_id:
             conversation_id = core.turns.conversation(None if origin == "user" else session.id) or new_id(
                 "conv"

@@ -5,16 +5,18 @@ from typing import Annotated
 import anyio
 import msgspec
 import orjson
+from msgspec.structs import replace
 
-from monitord.clock import parse_duration
+from monitord.clock import iso, parse_duration
 from monitord.errors import Invalid, NotFound, Refused
 from monitord.sessions import outlook
-from monitord.sessions.caller import Caller
+from monitord.sessions.caller import Caller, Reply
 from monitord.sessions.core import Core
-from monitord.sessions.model import Json, Message, Outcome, Session
-from monitord.sessions.operations import ForSession, check_text, operation
+from monitord.sessions.model import Json, Message, Session
+from monitord.sessions.operations import ForSession, Params, check_text, operation
 from monitord.sessions.queue import LISTED, MAX_MESSAGE
 from monitord.sessions.session_api import Await, wait_at_most
+from monitord.sessions.takers import Confirm
 from monitord.storage.ledger import read_only
 
 _LONG_QUEUE = 500
@@ -46,6 +48,20 @@ class ListQueue(ForSession, frozen=True):
 
 class ForMessage(ForSession, frozen=True):
     id: str
+
+
+class Next(Await, frozen=True):
+    confirm: Confirm | None = None
+    key: Annotated[str, msgspec.Meta(max_length=512)] | None = None
+
+
+class ForTurn(Params, frozen=True):
+    session: str  # The `sessionId` and `turnId` that `sessions.next` gave.
+    id: str
+
+
+class Release(ForTurn, frozen=True):
+    used: bool = False  # Some of it got through, so its next delivery says that it is a repeat.
 
 
 class QueueApi:
@@ -124,7 +140,10 @@ class QueueApi:
 
     @operation("sessions.queue.remove")
     def remove(self, params: ForMessage, caller: Caller) -> Json:
-        _, message = self._waiting(params, caller, "removed")
+        session, message = self._waiting(params, caller, "removed")
+        sent_it = message.origin in ("send", "wake") and message.source == self.core.sessions.actor(caller)
+        if not sent_it:
+            self.core.sessions.made_by(session, caller, "remove a message of")
         self.core.queue.remove(message)
         return self.core.queue.shown(message)
 
@@ -134,11 +153,25 @@ class QueueApi:
         self.core.sessions.check_open(session)
         if message.state == "queued" and not message.retry_at:
             raise Refused(f"Message {message.id} has not failed. It is queued for its first turn.")
-        self.core.queue.requeue(message)
+        own = self.core.sessions.of_caller(caller)
+        automatic = own or caller.descent or caller.untraced
+        if (
+            automatic and message.retry_at
+        ):  # Such tries are not braked, so only their pace keeps them from looping.
+            raise Refused(
+                f"Message {message.id} will be tried again at {iso(message.retry_at)}.",
+                "Only the operator can bring that forward.",
+            )
+        with self.core.ledger.transaction():
+            if automatic and message.origin == "user":  # It is not the person who asks this time.
+                source = own.id if own else None
+                self.core.queue.update(message, origin="send", source=source)
+                message = replace(message, origin="send", source=source)
+            self.core.queue.requeue(message)
         return self.core.queue.shown(message)
 
     @operation("sessions.next", waits=True)
-    async def take_next(self, params: Await, caller: Caller) -> Json:
+    async def take_next(self, params: Next, caller: Caller) -> Json | Reply:
         core = self.core
         session = core.sessions.named(params.session, caller)
         if session.runner != "pull":
@@ -146,13 +179,35 @@ class QueueApi:
                 f"Session {session.id} has the runner {session.runner}, which takes its messages.",
                 "`next` is for sessions made without --agent and --exec.",
             )
+        takers = core.queue.takers
+        turn = takers.offered(session.id, params.key)
         with wait_at_most(core, params.timeout, f"a message for session {session.id}"):
-            while (
-                not (message := core.turns.due(core.sessions.check_open(session))) or not caller.connected()
-            ):
-                await core.next_change(session.id)
-                session = core.sessions.get(session.id)
-        with core.ledger.transaction():
-            turn = core.turns.begin(session, message)
-            core.turns.end(turn, Outcome())
-        return {**core.queue.shown(message), "prompt": turn.prompt, "late": turn.notes["late"]}
+            while not turn:
+                if (message := core.turns.due(core.sessions.check_open(session))) and caller.connected():
+                    turn = takers.offer(session, message, caller, params.confirm, params.key)
+                else:
+                    await core.next_change(session.id)
+                    session = core.sessions.get(session.id)
+        assert turn
+        facts = {name: turn.notes[name] for name in ("prompt", "late", "redelivered")}
+        delivery = {**core.queue.shown(turn.message), **facts, "turnId": turn.id}
+        if params.confirm:
+            return delivery
+
+        def settle(sent: bool, turn_id: str = turn.id) -> None:
+            if sent:
+                takers.confirm(session.id, turn_id)
+            else:
+                takers.release(session.id, turn_id, maybe_used=False)
+
+        return Reply({**delivery, "state": "done"}, settle)
+
+    @operation("sessions.confirm")
+    def confirm(self, params: ForTurn, caller: Caller) -> bool:
+        """Record that a message from `sessions.next` has arrived. False if it had gone back to the queue."""
+        return self.core.queue.takers.confirm(params.session, params.id)
+
+    @operation("sessions.release")
+    def release(self, params: Release, caller: Caller) -> None:
+        """Put a message from `sessions.next` back in its place."""
+        self.core.queue.takers.release(params.session, params.id, maybe_used=params.used)

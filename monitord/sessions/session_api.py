@@ -8,11 +8,12 @@ import anyio
 import msgspec
 
 from monitord.clock import parse_duration
-from monitord.errors import Invalid, TimedOut
+from monitord.errors import Invalid, Refused, TimedOut
 from monitord.sessions import outlook
-from monitord.sessions.caller import A_JOB, Caller
+from monitord.sessions.caller import A_JOB, Caller, Reply
+from monitord.sessions.confinement import Confinement
 from monitord.sessions.core import Core
-from monitord.sessions.model import Json, dump
+from monitord.sessions.model import Json, Session, dump
 from monitord.sessions.operations import ForSession, Params, check_text, operation
 from monitord.sessions.queue import MAX_MESSAGE
 from monitord.sessions.store import RunnerParams
@@ -21,8 +22,7 @@ from monitord.sessions.store import RunnerParams
 @contextmanager
 def wait_at_most(core: Core, timeout: str | None, what: str) -> Iterator[None]:
     """The `--timeout` of a command that waits. `what` completes "Timed out waiting for …"."""
-    until = None if timeout is None else core.clock.now() + parse_duration(timeout, "--timeout")
-    with core.timer.move_on_at(until):
+    with core.timer.move_on_after(None if timeout is None else parse_duration(timeout, "--timeout")):
         yield
         return
     raise TimedOut(f"Timed out after {timeout} waiting for {what}.")
@@ -30,6 +30,7 @@ def wait_at_most(core: Core, timeout: str | None, what: str) -> Iterator[None]:
 
 class New(RunnerParams, frozen=True):
     id: str | None = None
+    attended: bool = False  # Close it, and end its turn, once the calling process has gone.
 
 
 class Close(ForSession, frozen=True):
@@ -46,6 +47,10 @@ class ListNotices(Params, frozen=True):
     limit: Annotated[int, msgspec.Meta(ge=1, le=100_000)] = 1000
     wait: bool = False  # Until there is at least one.
     peek: bool = False  # Leave them unread.
+
+
+class MarkRead(Params, frozen=True):
+    seqs: list[Annotated[int, msgspec.Meta(ge=0, le=2**62)]]
 
 
 class Trace(Params, frozen=True):
@@ -66,7 +71,28 @@ class SessionApi:
         sessions = self.core.sessions
         setup, maker = sessions.setup(params, caller), sessions.of_caller(caller)
         made_by = maker.id if maker else A_JOB if caller.descent or caller.untraced else None
-        return self._shown(sessions.create(setup, id=params.id, created_by=made_by, env=caller.env).id)
+        with self.core.ledger.transaction():
+            session = sessions.create(setup, id=params.id, created_by=made_by, env=caller.env)
+            if params.attended:
+                sessions.attendants.add(session.id, caller)
+            warnings = self._inherited(session, params)
+        return {**self._shown(session.id), "warnings": warnings}
+
+    def _inherited(self, session: Session, params: New) -> list[str]:
+        """What a new session has from its maker that its caller may not expect."""
+        found = []
+        if params.max_turns_per_hour not in (None, session.max_turns_per_hour):
+            found.append(
+                f"Session {session.id} shares its maker's brake of {session.max_turns_per_hour} turns an hour."
+                " Only the operator can give more."
+            )
+        if session.state == "paused":
+            found.append(f"Session {session.id} is paused until the operator resumes {session.created_by}.")
+        if session.runner == "exec":
+            found += Confinement(
+                self.core, session, session.options["exec"], no_sandbox=params.no_sandbox
+            ).check()
+        return found
 
     @operation("sessions.list")
     async def list_sessions(self, params: Params, caller: Caller) -> list[Json]:
@@ -86,27 +112,40 @@ class SessionApi:
             "warnings": outlook.warnings(self.core, session, caller) if shown["waitingOn"] else [],
         }
 
-    def _set_state(self, params: ForSession, caller: Caller, state: str) -> Json:
-        sessions = self.core.sessions
-        session = sessions.check_open(sessions.named(params.session, caller))
-        sessions.update(session.id, state=state)
-        return self._shown(session.id)
-
     @operation("sessions.pause")
     def pause(self, params: ForSession, caller: Caller) -> Json:
-        return self._set_state(params, caller, "paused")
+        sessions = self.core.sessions
+        session = sessions.check_open(sessions.controlled(params.session, caller))
+        sessions.pause(session, sessions.actor(caller))
+        return self._shown(session.id)
+
+    def _check_not_held(self, session: Session, verb: str) -> None:
+        if self.core.sessions.paused_by_operator(session):
+            raise Refused(
+                f"The operator has paused session {session.id}, so no session or job may {verb} it.",
+                f"Ask a person to run `monitord sessions {verb} {session.id}` in a shell of their own.",
+            )
 
     @operation("sessions.resume")
     def resume(self, params: ForSession, caller: Caller) -> Json:
-        return self._set_state(params, caller, "open")
+        core = self.core
+        session = core.sessions.check_open(core.sessions.controlled(params.session, caller))
+        automatic = core.sessions.is_automatic(caller)
+        with core.ledger.transaction():
+            if automatic:
+                self._check_not_held(session, "resume")
+            else:
+                core.holds.release(session.id, caller.env)
+            core.sessions.resume(session)
+        return self._shown(session.id)
 
     @operation("sessions.close", waits=True)
     async def close(self, params: Close, caller: Caller) -> Json:
         core = self.core
-        session = core.sessions.named(params.session, caller)
-        core.sessions.close(session)
-        if params.kill:
-            core.turns.interrupt(session.id)
+        session = core.sessions.made_by(core.sessions.named(params.session, caller), caller, "close")
+        if core.sessions.actor(caller) == session.id:  # An agent's next call would give it a new session.
+            self._check_not_held(session, "close")
+        core.sessions.close(session, kill=params.kill)
         while any(part.busy(session.id) for part in core.parts) or (
             params.kill and self._runs_a_message(session.id)
         ):
@@ -130,15 +169,19 @@ class SessionApi:
         return self._shown(session.id)
 
     @operation("notices", waits=True)
-    async def notices(self, params: ListNotices, caller: Caller) -> list[Json]:
+    async def notices(self, params: ListNotices, caller: Caller) -> Reply:
         notices = self.core.notices
         session_id = params.session and self.core.sessions.named(params.session, caller).id
         while not (found := notices.listed(params.after, session_id, params.limit)) and params.wait:
             await notices.added()
-        # A notice is for a person, so a session or a job that reads one leaves it unread.
-        if not params.peek and not self.core.sessions.is_automatic(caller):
-            notices.mark_read(found)
-        return found
+        reads = not params.peek and not self.core.sessions.is_automatic(caller)
+        return Reply(found, lambda sent: notices.mark_read(found) if sent and reads else None)
+
+    @operation("notices.read")
+    def mark_read(self, params: MarkRead, caller: Caller) -> None:
+        """A notice is for a person, so one that a session or a job has read stays unread."""
+        if not self.core.sessions.is_automatic(caller):
+            self.core.notices.mark_read([{"seq": seq, "read": False} for seq in params.seqs])
 
     @operation("notices.unread")
     def unread(self, params: Params, caller: Caller) -> int:
@@ -149,7 +192,8 @@ class SessionApi:
         sessions = self.core.sessions
         check_text(params.kind, "KIND", 256)
         try:
-            check_text(dump([[params.payload]]), "--payload", MAX_MESSAGE)
+            check_text(text := dump([[params.payload]]), "--payload", MAX_MESSAGE)
+            self.core.ledger.disk.check_room(len(text))
             session = (
                 sessions.of_caller(caller)
                 if params.session is None

@@ -10,6 +10,7 @@ import orjson
 from monitord.clock import HOUR, parse_duration
 from monitord.environment import without_growth
 from monitord.errors import Invalid, NotFound, Refused
+from monitord.sessions.attendants import Attendants
 from monitord.sessions.caller import A_JOB, Caller
 from monitord.sessions.confinement import inherited_options
 from monitord.sessions.job import UNSWEPT
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 AGENTS = ("claude", "codex", "opencode")
 DEFAULT_BRAKE = 60
 SPENT_KEPT = 1000
+_WITH_MAKER = "(maker)"  # The `paused_by` of a session whose maker was under the operator's pause.
 
 
 class RunnerParams(Params, frozen=True):
@@ -49,7 +51,7 @@ class Setup(msgspec.Struct, frozen=True):
     default_brake: bool = False  # Nobody asked for that number, so a session that makes it passes on its own.
 
 
-def _shared_limit(setup: Setup, maker: Session | None) -> int:
+def shared_limit(setup: Setup, maker: Session | None) -> int:
     """The turns an hour for a session that is made by `maker`, or with None by a job. 0 means no limit."""
     most = maker.max_turns_per_hour if maker else DEFAULT_BRAKE
     # A pull session has no brake only because whoever pulls sets its pace. That does not pace what it makes.
@@ -68,6 +70,7 @@ def _session(row: sqlite3.Row) -> Session:
 class Sessions:
     def __init__(self, core: Core) -> None:
         self._core = core
+        self.attendants = Attendants(core)
 
     def setup(self, params: RunnerParams, caller: Caller) -> Setup:
         if sum(value is not None for value in (params.agent, params.exec, params.runner)) > 1:
@@ -112,7 +115,8 @@ class Sessions:
     ) -> Session:
         """Make a session. `created_by` is an `actor`, and `replaces` a closed session of the same conversation.
 
-        The new session shares the brake of either, whatever `setup` and `brake_group` say.
+        The new session shares the brake of either, whatever `setup` and `brake_group` say. If the operator has
+        paused its maker, it is paused until that is resumed.
         """
         core, id = self._core, new_id("ses") if id is None else id
         if check_name(id, "session") == "self":
@@ -122,24 +126,26 @@ class Sessions:
                 f"Session {taken} already exists.", "Choose another id, or close and prune that session."
             )
         limit, brake_group = setup.max_turns_per_hour, brake_group or f"session {id}"
+        maker = self.find(created_by) if created_by else None
+        held = maker is not None and self.paused_by_operator(maker)
         if replaces:
             limit, brake_group = replaces.max_turns_per_hour, replaces.brake_group
         elif created_by:
-            maker = self.find(created_by)
-            limit = _shared_limit(setup, maker)
+            limit = shared_limit(setup, maker)
             brake_group = maker.brake_group if maker else f"session {created_by}"
         session = Session(
             id=id,
             runner=setup.runner,
             options={**setup.options, **inherited_options(core, created_by)},
             cwd=setup.cwd,
-            state="open",
+            state="paused" if held else "open",
             created_by=created_by,
             created_at=core.clock.now(),
             closed_at=None,
             max_turns_per_hour=limit,
             turn_timeout=setup.turn_timeout,
             brake_group=brake_group,
+            paused_by=_WITH_MAKER if held else None,
         )
         with core.ledger.transaction():
             values = msgspec.structs.astuple(session)
@@ -211,7 +217,7 @@ class Sessions:
             env = caller.env
             if env and (descent or caller.get("MONITORD_MESSAGE_ID")):
                 env = without_growth(env, core.environments.held.get(session.id, {}))
-            core.environments.remember(session.id, session.id, env)
+            core.environments.update(session.id, session.id, env)
         return session
 
     def actor(self, caller: Caller) -> str | None:
@@ -263,8 +269,35 @@ class Sessions:
             )
         return session
 
-    def close(self, session: Session) -> None:
-        """End the session's monitors, goal and queue. A turn that is under way goes on to its end."""
+    def made_by(self, session: Session, caller: Caller, verb: str) -> Session:
+        """Refuse an automatic caller anything but its own session and those that it made."""
+        actor = self.actor(caller)
+        if actor and actor not in (session.id, session.created_by):
+            who = "A command that monitord runs" if actor == A_JOB else f"Session {actor}"
+            raise Refused(
+                f"{who} may not {verb} session {session.id}, which it did not make.", "Ask a person."
+            )
+        return session
+
+    def paused_by_operator(self, session: Session) -> bool:
+        return session.state == "paused" and session.paused_by in (None, _WITH_MAKER)
+
+    def pause(self, session: Session, actor: str | None) -> None:
+        """An automatic caller cannot make the operator's pause its own."""
+        if not (actor and self.paused_by_operator(session)):
+            self.update(session.id, state="paused", paused_by=actor)
+
+    def resume(self, session: Session) -> None:
+        """Also resume the sessions that are paused only because this one was when it made them."""
+        ledger, due = self._core.ledger, [session.id]
+        with ledger.transaction():
+            while due:
+                self.update(session_id := due.pop(), state="open", paused_by=None)
+                made = "SELECT id FROM sessions WHERE created_by = ? AND state = 'paused' AND paused_by = ?"
+                due += [row[0] for row in ledger.all(made, session_id, _WITH_MAKER)]
+
+    def close(self, session: Session, *, kill: bool = False) -> None:
+        """End the session's monitors, goal and queue. Without `kill`, a turn that is under way goes on to its end."""
         core = self._core
         if session.state != "closed":
             with core.ledger.transaction():
@@ -272,6 +305,9 @@ class Sessions:
                     part.closing(session)
                 core.queue.clear(session.id)
                 self.update(session.id, state="closed")
+        if kill and (turn := core.turns.running(session.id)):
+            core.turns.interrupt(session.id)
+            core.queue.takers.release(session.id, turn.id, maybe_used=True)
 
     def close_when_idle(self, session_id: str) -> None:
         """Have the session close by itself once no turn runs and nothing is pending."""
@@ -280,6 +316,7 @@ class Sessions:
     def settle(self, session_id: str) -> None:
         """Close a session that is done, and write `session.closed` once it will be the log's last event."""
         core = self._core
+        self.attendants.check(session_id)  # A turn that has just become due must not wait for the next look.
         state = core.ledger.value(
             "SELECT state FROM sessions WHERE id = ? AND closed_at IS NULL"
             " AND (state = 'closed' OR (closes_when_idle AND NOT queued))",
@@ -294,6 +331,7 @@ class Sessions:
             with core.ledger.transaction():
                 self.update(session_id, closed_at=core.clock.now())
                 core.environments.forget_session(session_id)
+                self.attendants.remove(session_id)
                 core.logs.emit(session_id, "session.closed", sessionId=session_id)
             self._prune_earlier(self.get(session_id).brake_group)
 

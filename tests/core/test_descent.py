@@ -59,6 +59,11 @@ def disguises(box, portable=False):
     return commands
 
 
+def notify_with(box, script):
+    """A daemon's PATH has nothing in the project that it was started from, such as these tests' monitord."""
+    box.configure(f"notify = {json.dumps(f'PATH={BIN}:$PATH; {script}')}")
+
+
 def senders(box, count):
     queue = until(lambda: len(found := box.client.list_queue("inbox")) >= count and found)
     return {it["text"]: (it["origin"], it["source"]) for it in queue}
@@ -69,7 +74,7 @@ def run_as(box, job, script):
     client = box.client
     client.new_session("s", exec=script if job == "turn" else "exit 1")
     if job == "notify":
-        box.configure(f"notify = {json.dumps(script)}")
+        notify_with(box, script)
     if job in ("turn", "notify"):
         client.send("s", "go")
     elif job == "monitor":
@@ -115,7 +120,7 @@ def test_the_same_commands_are_the_operators_outside_a_job_of_this_state_folder(
 
 def test_a_failing_triage_that_notify_feeds_is_braked(one_box):
     box = one_box
-    box.configure("notify = 'monitord sessions send triage -'")
+    notify_with(box, "monitord sessions send triage -")
     box.client.new_session("triage", exec="exit 1", max_turns_per_hour=2)
     box.client.send("triage", "go")
     until(lambda: box.events("triage", "turn.started")[3:] or braked(box, "triage"))
