@@ -46,7 +46,18 @@ def _ask[T](context: Context, query: Callable[[Database], Awaitable[T]], *, need
 
 
 def _init(context: Context) -> None:
-    context.show({"created": _ask(context, lambda database: database.make_schema(), needs_schema=False)})
+    from monitord.fleet import schema
+
+    async def init(database: Database) -> Json:
+        return {"created": await database.make_schema(), "migrations": await schema.migrate(database)}
+
+    context.show(_ask(context, init, needs_schema=False))
+
+
+def _show_init(result: Json) -> str:
+    if result["migrations"]:
+        return f"Migrated the schema, in {plural(len(result['migrations']), 'step')}. Upgrade the other hosts too."
+    return "Made the schema." if result["created"] else "The schema is already there."
 
 
 def _join(context: Context) -> None:
@@ -201,9 +212,9 @@ def _forget(context: Context) -> None:
 COMMANDS = [
     Command(
         "fleet init",
-        "make the schema in the fleet's database, unless it is there",
+        "make the schema in the fleet's database, or migrate the one that is there",
         "monitord fleet init",
-        show=lambda result: "Made the schema." if result["created"] else "The schema is already there.",
+        show=_show_init,
         run=_with_extra(_init),
     ),
     Command(

@@ -1,24 +1,32 @@
 """The pool jobs that this host has taken. Each is one session, which closes when nothing is pending in it."""
 
+import signal
 from collections.abc import Iterable
 from contextlib import suppress
 
 import anyio
 import msgspec
 
-from monitord.clock import DAY
+from monitord.clock import DAY, HOUR
 from monitord.errors import Invalid, MonitordError, NotFound
+from monitord.fleet.lease import Lease
+from monitord.fleet.leases import Leases
 from monitord.fleet.model import Assignment, Submission
 from monitord.fleet.settings import Profile, Settings
 from monitord.fleet.tables import free_id
+from monitord.process import tree
 from monitord.sessions import outlook
 from monitord.sessions.caller import Caller
 from monitord.sessions.core import Core
 from monitord.sessions.model import Message, Session, Wait
 from monitord.sessions.operations import check_text
 from monitord.sessions.queue import MAX_MESSAGE
+from monitord.sessions.runners import CallableRunner
 from monitord.sessions.store import RunnerParams, Setup
 from monitord.storage.ledger import STORAGE_ERRORS
+
+_LOOK_EVERY = 1.0
+_POSTPONE_AHEAD = 5.0
 
 
 class Assignments:
@@ -26,7 +34,11 @@ class Assignments:
         self._core = core
         self._ended = anyio.Event()
         # By session, so that other sessions' changes cost no query.
-        self._active = {it.session: it.id for it in self.all() if it.state in ("running", "held")}
+        self._active = {
+            it.session: it.id for it in self.all() if it.session and it.state in ("running", "held")
+        }
+        self._leases = Leases(core.paths, {job_id: session for session, job_id in self._active.items()})
+        self._suspended: dict[str, float] = {}  # By job: the awake time up to which its timeouts are postponed.
 
     def all(self) -> list[Assignment]:
         rows = self._core.ledger.all("SELECT * FROM fleet_assignments ORDER BY rowid")
@@ -79,7 +91,7 @@ class Assignments:
         text = f"{error.cause} {error.fix or ''} Until then its fleet jobs are left to other hosts."
         self._core.notices.add(None, "fleet.profile", text, once=text, again_after=DAY)
 
-    def start(self, job: Submission, attempt: int, caller: Caller) -> None:
+    def start(self, job: Submission, attempt: int, lease: Lease | None, caller: Caller) -> None:
         core = self._core
         if core.ledger.one("SELECT 1 FROM fleet_assignments WHERE id = ?", job.key):
             return
@@ -89,7 +101,10 @@ class Assignments:
                 core.ledger.execute(
                     "INSERT INTO fleet_assignments VALUES (?, ?, 'running', NULL)", job.key, session.id
                 )
+                lease = lease or Lease.starting_now(core.config.section("fleet", Settings).timeout)
+                self._leases.add(job.key, session.id, lease)
                 core.ledger.after_commit(lambda: self._active.update({session.id: job.key}), first=True)
+                core.ledger.after_commit(self.watch, first=True)
         except MonitordError as error:
             with core.ledger.transaction():
                 core.ledger.execute(
@@ -102,12 +117,17 @@ class Assignments:
         if not (profile := self._profiles().get(job.profile)):
             raise NotFound(f"The host has no profile {job.profile}.")
         setup = self._setup(job.profile, profile, caller)
-        session = core.sessions.create(setup, id=free_id(core, job.key), env=caller.env)
+        sender = f"{job.host or '?'}/{job.submitter or ''}"
+        automatic = job.brake or job.submitter or core.sessions.is_automatic(caller)
+        group = (job.brake or f"fleet {sender}") if automatic else None
+        session = core.sessions.create(setup, id=free_id(core, job.key), env=caller.env, brake_group=group)
+        if session.id != job.key:  # This host has had the job before, and could not go on with it.
+            attempt = max(attempt, 2)
         core.queue.add(
             session,
-            "send" if job.submitter else "user",
+            "send" if automatic else "user",
             check_text(job.text, "The message", MAX_MESSAGE),
-            source=job.submitter and f"{job.host or '?'}/{job.submitter}",
+            source=sender if automatic else None,
             conversation_id=job.conversation,
             data={"fleetJob": job.key, "attempt": attempt},
         )
@@ -117,40 +137,111 @@ class Assignments:
     def hold_all(self) -> None:
         """After a reboot other hosts may have these jobs, so they start no turn until the worker has asked."""
         if self._active:
+            with suppress(*STORAGE_ERRORS):
+                self._look()  # At once, or a turn that was suspended while no daemon ran would time out first.
             with suppress(*STORAGE_ERRORS), self._core.ledger.transaction():
                 for session_id, job_id in self._active.items():
                     self._switch(job_id, session_id, "held", "open", "paused")
 
-    def confirm(self, job_id: str, caller: Caller) -> None:
-        """The job is still this host's."""
-        core = self._core
-        query = "SELECT session_id FROM fleet_assignments WHERE id = ? AND state = 'held'"
-        if session_id := core.ledger.value(query, job_id):
-            with core.ledger.transaction():
-                core.environments.remember(session_id, session_id, caller.env)  # A crash has lost it.
-                self._switch(job_id, session_id, "running", "paused", "open")
-                core.ledger.execute("UPDATE fleet_assignments SET state = 'running' WHERE id = ?", job_id)
+    def watch(self) -> None:
+        self._core.timer.set(self, 0, self._look)
 
-    def _switch(self, job_id: str, session_id: str | None, state: str, was: str, becomes: str) -> None:
-        if session_id and (session := self._core.sessions.find(session_id)) and session.state == was:
+    def _look(self) -> None:
+        """Do what the guard cannot: keep it running, start no turn without a lease, and tell a person."""
+        core, leases = self._core, self._leases
+        for job_id in leases.jobs.keys() - self._active.values():  # Its start was rolled back.
+            leases.drop(job_id)
+        if self._active:
+            core.timer.after(self, _LOOK_EVERY, self._look)
+        if left := [job.lease.left for job in leases.jobs.values() if job.lease.left]:
+            # By the wall clock, so that after a sleep this comes before any wake that fell due meanwhile.
+            core.timer.set(leases, core.clock.now() + max(min(left), 0.01), self._look)
+        leases.enforce()
+        for session_id, job_id in list(self._active.items()):
+            if not leases.jobs[job_id].lease.left:
+                self._suspend(job_id, core.sessions.get(session_id))
+
+    def _suspend(self, job_id: str, session: Session) -> None:
+        core = self._core
+        if isinstance(core.runners.get(session.runner), CallableRunner) and core.turns.running(session.id):
+            self._drop(job_id, "this host is cut off from the fleet, and a Python runner cannot be suspended")
+            return
+        if session.state == "open":
+            with core.ledger.transaction():
+                self._switch(job_id, session.id, "held", "open", "paused")
+        if job_id not in self._suspended:
+            text = (
+                f"Fleet job {job_id} is suspended, because this host's worker is not running or cannot reach the"
+                " database, and another host may be given the job. It goes on if it is still this host's when the"
+                " worker is back. See `monitord fleet status`."
+            )
+            core.notices.add(
+                session.id,
+                "fleet.job.suspended",
+                text,
+                once=f"suspended {job_id}",
+                again_after=HOUR,
+                jobId=job_id,
+            )
+            self._suspended[job_id] = core.awake.now() - self._leases.jobs[job_id].lease.lapsed_for
+        if (behind := core.awake.now() - self._suspended[job_id]) >= 0:
+            for session_id in self._leases.jobs[job_id].sessions:
+                core.jobs.postpone(session_id, behind + _POSTPONE_AHEAD)
+            self._suspended[job_id] += behind + _POSTPONE_AHEAD
+
+    def confirm(self, job_ids: list[str], lease: Lease, caller: Caller) -> None:
+        """These jobs are still this host's."""
+        core = self._core
+        with suppress(OSError):  # The lease then lapses, and the jobs wait for room.
+            self._leases.renew(job_ids, lease)
+        for job in self.all():
+            if job.session in self._active and job.id in job_ids and self._leases.jobs[job.id].lease.left:
+                self._suspended.pop(job.id, None)
+                if job.session and job.state == "held":
+                    with core.ledger.transaction():
+                        core.environments.remember(
+                            job.session, job.session, caller.env
+                        )  # A reboot has lost it.
+                        self._switch(job.id, job.session, "running", "paused", "open")
+                        core.ledger.execute(
+                            "UPDATE fleet_assignments SET state = 'running' WHERE id = ?", job.id
+                        )
+
+    def _switch(self, job_id: str, session_id: str, state: str, was: str, becomes: str) -> None:
+        if (session := self._core.sessions.find(session_id)) and session.state == was:
             self._core.sessions.update(session_id, state=becomes)
             self._core.ledger.execute("UPDATE fleet_assignments SET state = ? WHERE id = ?", state, job_id)
 
-    def release(self, job_id: str) -> None:
+    async def release(self, job_id: str) -> None:
         """Forget a job. If it still runs here, it is another host's now, or was cancelled."""
+        core, job = self._core, self._leases.jobs.get(job_id)
+        if job and not job.lease.left:
+            from monitord.fleet.guard import suspend
+
+            # A process has to run to handle SIGTERM, and another host may be doing the same work by now.
+            tree.send(await suspend(core.paths.home, job.sessions), signal.SIGKILL)
+        self._drop(job_id, "it was cancelled or another host has taken it")
+        for session_id in job.sessions if job else ():  # Its slot is free only once its turns have ended.
+            while (turn := core.turns.running(session_id)) and turn.message_id:
+                await core.next_change(session_id)
+
+    def disown_all(self) -> None:
+        for job_id in list(self._active.values()):
+            self._drop(job_id, None)
+
+    def _drop(self, job_id: str, why: str | None) -> None:
         core = self._core
+        own = next((session_id for session_id, it in self._active.items() if it == job_id), None)
         with core.ledger.transaction():
-            session_id = core.ledger.value(
-                "SELECT session_id FROM fleet_assignments WHERE id = ? AND state IN ('running', 'held')",
-                job_id,
-            )
             core.ledger.execute("DELETE FROM fleet_assignments WHERE id = ?", job_id)
-            if session_id and (session := core.sessions.find(session_id)):
-                core.ledger.after_commit(lambda: self._active.pop(session_id, None), first=True)
-                core.sessions.close(session)
-                core.turns.interrupt(session_id)
-                text = f"Fleet job {job_id} was stopped here, because it was cancelled or another host has taken it."
-                core.notices.add(session_id, "fleet.job.stopped", text, jobId=job_id)
+            if own:
+                for session in filter(None, map(core.sessions.find, self._leases.jobs[job_id].sessions)):
+                    core.sessions.close(session)
+                    core.turns.interrupt(session.id)
+                core.ledger.after_commit(lambda: self._forget(own), first=True)
+            if own and why:
+                text = f"Fleet job {job_id} was stopped here, because {why}."
+                core.notices.add(own, "fleet.job.stopped", text, jobId=job_id)
 
     def closing(self, session: Session) -> None:
         core = self._core
@@ -163,6 +254,8 @@ class Assignments:
     def changed(self, session_id: str) -> None:
         """A session that was closed during a turn, as by that turn itself, is judged when the turn has ended."""
         core = self._core
+        if self._active and (session := core.sessions.find(session_id)) and session.created_by:
+            self._leases.include(session_id, session.created_by)
         if (
             session_id in self._active
             and core.sessions.get(session_id).state == "closed"
@@ -182,8 +275,14 @@ class Assignments:
             "UPDATE fleet_assignments SET state = ?, error = ? WHERE id = ? AND state IN ('running', 'held')",
             *("failed" if error else "done", error, self._active[session_id]),
         )
-        ledger.after_commit(lambda: self._active.pop(session_id, None), first=True)
+        ledger.after_commit(lambda: self._forget(session_id), first=True)
         ledger.after_commit(self._ring)
+
+    def _forget(self, session_id: str) -> None:
+        if job_id := self._active.pop(session_id, None):
+            self._leases.drop(job_id)
+            self._suspended.pop(job_id, None)
+            self.watch()
 
     def _ring(self) -> None:
         self._ended.set()

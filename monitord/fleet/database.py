@@ -1,9 +1,9 @@
-"""One connection to the fleet's PostgreSQL, its schema, and errors that never give its address away."""
+"""One connection to the fleet's PostgreSQL, and errors that never give its address away."""
 
 import logging
 from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, LiteralString
 
 import anyio
@@ -12,58 +12,18 @@ import procrastinate
 import psycopg
 from procrastinate.jobs import Job
 from procrastinate.manager import JobManager, get_channel_for_queues
-from procrastinate.schema import SchemaManager
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 
 from monitord.errors import Invalid, Refused
+from monitord.fleet import schema
 from monitord.fleet.model import digest
 from monitord.fleet.settings import DSN_VARIABLE
 
 Row = dict[str, Any]
 
-FORMAT = 1
-_INIT_LOCK = 0x6D6F6E69746F7264  # "monitord"
-
-# All in a schema of its own, so that another program's procrastinate in the same database is left alone.
-_TABLES = f"""
-CREATE TABLE format (version integer NOT NULL);
-INSERT INTO format VALUES ({FORMAT});
-
-CREATE TABLE hosts (
-    name text PRIMARY KEY,
-    identity text NOT NULL,
-    process text NOT NULL,
-    worker_id bigint REFERENCES procrastinate_workers ON DELETE SET NULL,
-    heartbeat_at timestamptz NOT NULL,
-    timeout interval NOT NULL,
-    stopped boolean NOT NULL,
-    pools text[] NOT NULL,
-    profiles text[] NOT NULL,
-    slots integer NOT NULL,
-    version text NOT NULL
-);
-
--- A job's row outlives procrastinate's, and prevents a submission that arrives twice from running twice.
-CREATE TABLE jobs (
-    id text PRIMARY KEY,
-    job_id bigint UNIQUE,
-    pool text NOT NULL,
-    profile text NOT NULL,
-    submitted_from text,
-    submitter text,
-    submitted_at timestamptz NOT NULL DEFAULT clock_timestamp(),
-    state text NOT NULL DEFAULT 'waiting',
-    attempts integer NOT NULL DEFAULT 0,
-    host text,
-    session text,
-    error text,
-    ended_at timestamptz
-);
-CREATE INDEX jobs_running ON jobs (host) WHERE state = 'running';
-CREATE INDEX jobs_by_age ON jobs (ended_at);
-"""
+_LONGEST_WAIT, _SHORTEST_WAIT = 30.0, 5.0
 
 # Without these, a cut cable would go unnoticed for hours.
 _DEFAULTS = {
@@ -81,15 +41,18 @@ SET idle_in_transaction_session_timeout = '30s'; SET plan_cache_mode = force_cus
 """
 
 # libpq's own messages name the host, the user and the database, so only what they mean is passed on.
-_CAUSES = {
+_LOGIN_CAUSES = {
     "password": "it did not accept the password, or none was given",
     "authentication failed": "it did not accept the login",
     "pg_hba.conf": "its pg_hba.conf does not allow this login",
     "does not exist": "the user or the database does not exist",
     "permission denied": "permission was denied",
-    "resolve host": "its host name was not found",
     "invalid": "its address has an option with a wrong value",
     "certificate": "a TLS certificate was not accepted",
+}
+_CAUSES = {
+    "resolve host": "its host name was not found",
+    **_LOGIN_CAUSES,
     "ssl": "TLS could not be set up",
     "too many": "it has no connection to spare",
     "connection slots": "it has no connection to spare",
@@ -104,18 +67,23 @@ class DatabaseDown(Refused):
     """The database cannot be used now. That may pass."""
 
 
+class Denied(DatabaseDown):
+    """The database answers, and refuses the login or a query. That lasts until somebody changes something."""
+
+
 def _explain(error: BaseException) -> DatabaseDown:
     while not isinstance(error, psycopg.Error) and error.__cause__:
         error = error.__cause__
+    fix = f"Check that it runs, and its address in {DSN_VARIABLE} or config.toml."
     if isinstance(error, psycopg.Error) and error.sqlstate:
         cause = f"it reported {type(error).__name__} (SQLSTATE {error.sqlstate})"
+        if lasts := not isinstance(error, psycopg.OperationalError | psycopg.InternalError):
+            fix = "Check that this user owns the schema `monitord`, and run `monitord fleet init`."
     else:
         said = str(error).lower()
         cause = next((cause for words, cause in _CAUSES.items() if words in said), "the connection failed")
-    return DatabaseDown(
-        f"The fleet's database cannot be used: {cause}.",
-        f"Check that it runs, and its address in {DSN_VARIABLE} or config.toml.",
-    )
+        lasts = cause in _LOGIN_CAUSES.values()
+    return (Denied if lasts else DatabaseDown)(f"The fleet's database cannot be used: {cause}.", fix)
 
 
 class _OnConnection(procrastinate.PsycopgConnector):
@@ -191,35 +159,17 @@ class Database:
         async for notification in self._connection.notifies():
             yield notification.channel.partition("#")[2]
 
-    async def has_schema(self) -> bool:
-        if not await self.one(
-            "SELECT 1 FROM pg_tables WHERE schemaname = 'monitord' AND tablename = 'format'"
-        ):
-            return False
-        found = [row["version"] for row in await self.all("SELECT version FROM format")]
-        if found != [FORMAT]:
-            raise Refused(
-                f"The fleet's database has format {max(found, default=0)}, and this monitord reads {FORMAT}.",
-                "Upgrade monitord.",
-            )
-        return True
-
     async def make_schema(self) -> bool:
-        """Returns False if it was there already."""
-        if not await self.one("SELECT 1 WHERE current_setting('server_encoding') = 'UTF8'"):
-            raise Refused(
-                "The fleet's database is not in UTF-8.", "Make one with `createdb -E UTF8 -T template0`."
-            )
-        async with self.transaction():
-            await self.all("SELECT pg_advisory_xact_lock(%s)", _INIT_LOCK)
-            if await self.has_schema():
-                return False
-            # IF NOT EXISTS would need the right to make schemas even where an administrator has made this one.
-            if not await self.one("SELECT 1 FROM pg_namespace WHERE nspname = 'monitord'"):
-                await self.all("CREATE SCHEMA monitord")
-            await self.all(SchemaManager.get_schema())
-            await self.all(_TABLES)
-        return True
+        return await schema.make(self)
+
+
+@contextmanager
+def answering_within(seconds: float = _LONGEST_WAIT) -> Iterator[None]:
+    """TCP's own timeouts never fire behind a proxy that takes what it is sent and passes nothing on."""
+    with anyio.move_on_after(min(max(seconds, _SHORTEST_WAIT), _LONGEST_WAIT)) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise _explain(TimeoutError("timeout"))
 
 
 def check_address(dsn: str) -> dict[str, Any]:
@@ -243,10 +193,11 @@ async def connect(dsn: str, *, needs_schema: bool = True) -> AsyncIterator[Datab
     try:
         connection = await psycopg.AsyncConnection.connect(**options, autocommit=True, row_factory=dict_row)
         try:
-            await connection.execute(_SESSION)
             database = Database(connection)
-            if needs_schema and not await database.has_schema():
-                raise Refused("The fleet's database has no schema yet.", "Run `monitord fleet init` once.")
+            with answering_within():
+                await connection.execute(_SESSION)
+                if needs_schema:
+                    await schema.check(database)
             yield database
         finally:
             connection.pgconn.finish()

@@ -54,6 +54,7 @@ async def join(
             )
         worker_id = await queue.register_worker()
         if old and old["worker_id"]:
+            await jobs.reserve(database, old["worker_id"], old["heartbeat_at"] + old["timeout"])
             if old["identity"] == member.identity:
                 await database.all(
                     "UPDATE procrastinate_jobs SET worker_id = %s WHERE worker_id = %s AND status = 'doing'",
@@ -162,12 +163,11 @@ async def forget(database: Database, name: str) -> Row:
     returned = 0
     async with database.transaction():
         await database.all("SELECT pg_advisory_xact_lock(hashtext(%s))", f"monitord host {name}")
-        host = await database.one(
-            f"DELETE FROM hosts WHERE name = %s RETURNING worker_id, {_ONLINE} AS online", name
-        )
+        host = await database.one(f"DELETE FROM hosts WHERE name = %s RETURNING *, {_ONLINE} AS online", name)
         if host and host["online"]:
             raise Refused(f"Host {name} is online.", "Stop its `monitord fleet join` first.")
         if host and host["worker_id"]:
+            await jobs.reserve(database, host["worker_id"], host["heartbeat_at"] + host["timeout"])
             await database.queue.unregister_worker(host["worker_id"])
         await jobs.recover(database)
         waiting = await database.all(

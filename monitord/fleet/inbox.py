@@ -23,8 +23,11 @@ class Inbox:
     def __init__(self, core: Core, outbox: Outbox) -> None:
         self._core, self._outbox = core, outbox
 
-    def receive(self, host: str, items: list[Any]) -> None:
-        """All or nothing, so that a full disk leaves the batch in the database."""
+    def receive(self, host: str, items: list[Any], *, automatic: bool) -> None:
+        """All or nothing, so that a full disk leaves the batch in the database.
+
+        An `automatic` caller cannot vouch for a person, or any session could pose as a worker and so as a person.
+        """
         ledger, now = self._core.ledger, self._core.clock.now()
         with ledger.transaction():
             for raw in items:
@@ -35,6 +38,8 @@ class Inbox:
                     with suppress(msgspec.ValidationError):
                         self._refuse(host, msgspec.convert(raw, Cover), f"It could not be read: {error}.")
                     continue
+                if automatic and isinstance(item, Letter) and item.origin == "user":
+                    item = msgspec.structs.replace(item, origin="send")
                 if ledger.execute("INSERT OR IGNORE INTO fleet_seen VALUES (?, ?)", item.key, now).rowcount:
                     self._carry_out(host, item)
             ledger.execute(

@@ -83,7 +83,11 @@ async def keep(database: Database, local: Assignment, host: str, worker_id: int)
     """Record that a job runs here, unless it has ended or another host has it. One that waits is taken back."""
     async with database.transaction():
         job = await _locked(database, local.id)
-        if not job or (job["state"] == "running" and job["worker_id"] not in (None, worker_id)):
+        if not job:
+            return False
+        # A job whose worker has been removed may still run there, for as long as it is reserved.
+        is_ours = job["worker_id"] == worker_id or (job["worker_id"] is None and job["host"] == host)
+        if job["state"] == "running" and not is_ours:
             return False
         await database.all(
             "UPDATE procrastinate_jobs SET status = 'doing', worker_id = %s WHERE id = %s",
@@ -121,11 +125,21 @@ async def finish(database: Database, local: Assignment, host: str, worker_id: in
             await _end(database, job, local.state, host, local.session, local.error)
 
 
+async def reserve(database: Database, worker_id: int, until: datetime) -> None:
+    """Keep a worker's jobs from other hosts while its lease may last, even if it is removed before that."""
+    await database.all(
+        "UPDATE procrastinate_jobs SET scheduled_at = greatest(scheduled_at, %s)"
+        " WHERE worker_id = %s AND status = 'doing' AND task_name = %s",
+        *(until, worker_id, TASK),
+    )
+
+
 async def recover(database: Database) -> None:
     """Offer again the jobs whose worker has been removed. Call in a transaction."""
     for job in await database.all(
         "SELECT j.* FROM jobs j JOIN procrastinate_jobs p ON p.id = job_id"
-        " WHERE state = 'running' AND status = 'doing' AND worker_id IS NULL FOR UPDATE OF p SKIP LOCKED"
+        " WHERE state = 'running' AND status = 'doing' AND worker_id IS NULL"
+        " AND coalesce(scheduled_at <= now(), true) FOR UPDATE OF p SKIP LOCKED"
     ):
         if job["attempts"] >= MAX_ATTEMPTS:
             error = f"its host stopped answering in each of {job['attempts']} attempts"

@@ -91,7 +91,8 @@ class Submission(_Item, frozen=True):
     text: str
     conversation: Conversation
     host: Name | None = None  # None if the submitting machine has joined no fleet.
-    submitter: Id | None = None  # The submitting session. None for a person.
+    submitter: Id | None = None  # The submitting session, if it was one.
+    brake: Conversation | None = None  # The jobs of one group share a host's brake. None for a person's.
 
 
 Mail = Letter | Recall | Refusal | Result

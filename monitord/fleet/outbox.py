@@ -107,7 +107,7 @@ class Outbox:
 
     @property
     def relayed(self) -> bool:
-        return bool(self._takers) or abs(self._core.clock.now() - self._last_taken) < _PRESENT
+        return bool(self._takers) or self._core.awake.now() - self._last_taken < _PRESENT
 
     def warnings(self) -> list[str]:
         return (
@@ -117,7 +117,7 @@ class Outbox:
     def _watch(self) -> None:
         if not self._watching:
             self._watching = True
-            self._core.timer.set(self, self._core.clock.now() + _STUCK, self._complain)
+            self._core.timer.after(self, _STUCK, self._complain)
 
     def _complain(self) -> None:
         if not self.relayed and self.waiting:
@@ -141,7 +141,7 @@ class Outbox:
                     await anyio.lowlevel.checkpoint()
                 else:
                     await self._news.wait()
-            self._last_taken = self._core.clock.now()
+            self._last_taken = self._core.awake.now()
             return batch
         finally:
             self._takers -= 1

@@ -1,7 +1,7 @@
 """The fleet as a part of the daemon: `HOST/S`, `fleet submit`, and the socket methods that the worker calls."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -10,6 +10,7 @@ from monitord.errors import Refused
 from monitord.fleet import assignments, inbox, tables
 from monitord.fleet.assignments import Assignments
 from monitord.fleet.inbox import Inbox
+from monitord.fleet.lease import Lease
 from monitord.fleet.model import Name, Submission, check_name, digest
 from monitord.fleet.outbox import Outbox, StandIn
 from monitord.sessions.caller import Caller
@@ -44,11 +45,18 @@ class Receive(Params, frozen=True):
 class Warn(Params, frozen=True):
     text: str
     once: str | None = None  # None if it is about something that could not be read.
+    kind: Literal["waiting", "worker"] = "waiting"
 
 
 class Start(Params, frozen=True):
     job: Submission
     attempt: Annotated[int, msgspec.Meta(ge=1)]
+    lease: Lease | None = None  # None is a whole one, from now.
+
+
+class Confirm(Params, frozen=True):
+    ids: list[str]
+    lease: Lease
 
 
 class ForJob(Params, frozen=True):
@@ -70,9 +78,23 @@ class Fleet(Part):
         return name
 
     def start(self) -> None:
+        with self.core.ledger.transaction():
+            if self.core.holds.is_new_copy("fleet"):
+                self._become_a_new_host()
         self.assignments.hold_all()
         if self.outbox.length:
             self.outbox.ring()
+
+    def _become_a_new_host(self) -> None:
+        """With the original's identity, a copy's worker would take its name, its mail and its jobs."""
+        if name := self.name:
+            text = (
+                f"This state folder is a copy of the fleet host {name}, so it has left the fleet. Run `monitord fleet"
+                f" join --name NEW`, or if it replaces the original, `monitord fleet join --name {name} --take-over`."
+            )
+            self.core.notices.add(None, "copied", text, deliver=False)
+        self.core.ledger.execute("UPDATE fleet_host SET identity = lower(hex(randomblob(16))), name = NULL")
+        self.assignments.disown_all()
 
     def resolve(self, address: str) -> Session | None:
         host, _, name = address.partition("/")
@@ -120,9 +142,15 @@ class Fleet(Part):
             conversation=core.turns.conversation(own.id if own else None) or new_id("conv"),
             host=self.name,
             submitter=own.id if own else None,
+            brake=self._brake_group(own) if core.sessions.is_automatic(caller) else None,
         )
         self.outbox.put(None, job)
         return {"id": job.key, "pool": job.pool, "profile": job.profile, "warnings": self.outbox.warnings()}
+
+    def _brake_group(self, submitter: Session | None) -> str:
+        """A job that submits another passes its own group on, so that a chain is braked however it travels."""
+        group = submitter.brake_group if submitter else "jobs"
+        return group if group.startswith("fleet ") else f"fleet {self.name or '?'} {digest(group)}"
 
     @operation("fleet.host.show")
     def show(self, params: Params, caller: Caller) -> Json:
@@ -148,7 +176,9 @@ class Fleet(Part):
             self.inbox.unreadable(params.text)
         else:
             once = f"fleet {params.once}"
-            self.core.notices.add(None, "fleet.waiting", params.text[:1000], once=once, again_after=DAY)
+            self.core.notices.add(
+                None, f"fleet.{params.kind}", params.text[:1000], once=once, again_after=DAY
+            )
 
     @operation("fleet.mail.take", waits=True)
     async def take(self, params: Take, caller: Caller) -> list[Json]:
@@ -158,7 +188,7 @@ class Fleet(Part):
 
     @operation("fleet.mail.receive")
     def receive(self, params: Receive, caller: Caller) -> None:
-        self.inbox.receive(params.host, params.items)
+        self.inbox.receive(params.host, params.items, automatic=self.core.sessions.is_automatic(caller))
 
     @operation("fleet.slots.list")
     def list_slots(self, params: Params, caller: Caller) -> Json:
@@ -173,12 +203,12 @@ class Fleet(Part):
 
     @operation("fleet.slots.start")
     def start_job(self, params: Start, caller: Caller) -> None:
-        self.assignments.start(params.job, params.attempt, caller)
+        self.assignments.start(params.job, params.attempt, params.lease, caller)
 
     @operation("fleet.slots.confirm")
-    def confirm(self, params: ForJob, caller: Caller) -> None:
-        self.assignments.confirm(params.id, caller)
+    def confirm(self, params: Confirm, caller: Caller) -> None:
+        self.assignments.confirm(params.ids, params.lease, caller)
 
-    @operation("fleet.slots.release")
-    def release(self, params: ForJob, caller: Caller) -> None:
-        self.assignments.release(params.id)
+    @operation("fleet.slots.release", waits=True)
+    async def release(self, params: ForJob, caller: Caller) -> None:
+        await self.assignments.release(params.id)

@@ -6,10 +6,11 @@ import anyio
 import msgspec
 
 from monitord.client.aio import AsyncClient
-from monitord.errors import Invalid, NotFound
+from monitord.errors import Invalid
 from monitord.fleet import jobs
 from monitord.fleet.database import Database, Row, opened
 from monitord.fleet.hosts import Member
+from monitord.fleet.lease import Lease
 from monitord.fleet.model import Assignment
 
 
@@ -33,12 +34,23 @@ class Bell:
 
 class Slots:
     def __init__(
-        self, daemon: AsyncClient, database: Database, member: Member, profiles: list[str], worker_id: int
+        self,
+        daemon: AsyncClient,
+        database: Database,
+        member: Member,
+        profiles: list[str],
+        worker_id: int,
+        lease: Lease,
     ) -> None:
         self._daemon, self._database, self._member, self._profiles = daemon, database, member, profiles
         self._me = member.name, worker_id
         self._lock = anyio.Lock()  # Or a job that has just been released could look like one never started.
         self.bell = Bell()
+        self.lease = lease  # From the last heartbeat. It covers whatever the database says this worker holds.
+
+    async def confirm(self, job_ids: list[str]) -> None:
+        if job_ids:
+            await self._daemon.call("fleet.slots.confirm", ids=job_ids, lease=msgspec.to_builtins(self.lease))
 
     async def report(self) -> None:
         while True:
@@ -73,9 +85,9 @@ class Slots:
             elif (known and known["session"]) or await jobs.keep(self._database, local, *self._me):
                 used += 1
                 if local.state == "held":
-                    await self._daemon.call("fleet.slots.confirm", id=local.id)
+                    await self.confirm([local.id])
             else:
-                await self._stop(local)
+                await self._daemon.call("fleet.slots.release", id=local.id)
         for job in held.values():  # Taken by a worker that died before it could start them.
             await self._start(job, await jobs.arguments(self._database, job["id"]))
         return used + len(held)
@@ -85,18 +97,12 @@ class Slots:
             body = opened(args)[1]
             if not isinstance(body, dict) or body.get("key") != job["id"]:
                 raise Invalid("it is malformed")
-            await self._daemon.call("fleet.slots.start", job=body, attempt=job["attempts"])
+            lease = msgspec.to_builtins(self.lease)
+            await self._daemon.call("fleet.slots.start", job=body, attempt=job["attempts"], lease=lease)
         except Invalid as error:
             cause = f"its host could not read it: {error.cause}"
             failed = Assignment(id=job["id"], session=None, state="failed", error=cause)
             await jobs.finish(self._database, failed, *self._me)
-
-    async def _stop(self, local: Assignment) -> None:
-        await self._daemon.call("fleet.slots.release", id=local.id)
-        try:  # The slot is free only once the turn has ended.
-            await self._daemon.call("sessions.close", session=local.session, kill=True)
-        except NotFound:
-            return
 
 
 def queues_of(member: Member, profiles: list[str]) -> list[str]:

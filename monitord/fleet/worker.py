@@ -21,9 +21,11 @@ from monitord.client.connection import Connection, NotRunning
 from monitord.environment import without_identity
 from monitord.errors import Invalid, MonitordError, NoSuchMethod, Outdated, Refused, Unreachable
 from monitord.fleet import hosts, jobs, mail
-from monitord.fleet.database import Database, Row, check_address, connect, opened
+from monitord.fleet.database import Database, Denied, Row, answering_within, check_address, connect, opened
 from monitord.fleet.hosts import Member, NameTaken
+from monitord.fleet.lease import Lease
 from monitord.fleet.model import Submission
+from monitord.fleet.schema import Incompatible, NeedsInit
 from monitord.fleet.settings import DSN_VARIABLE, read_settings
 from monitord.fleet.slots import Bell, Rejoin, Slots, queues_of
 from monitord.paths import Paths, private
@@ -106,6 +108,8 @@ class Worker:
 
                 tasks.start_soon(wait)
                 failure = await self._keep_joining()
+                if self._has_joined:
+                    await self._notify(f"This host's fleet worker has exited. {failure}".replace("\n", " "))
                 tasks.cancel_scope.cancel()
             self._daemon.close()
             if failure:
@@ -122,8 +126,14 @@ class Worker:
                 await self._serve()
             except Rejoin:
                 pass
-            except (NameTaken, NoSuchMethod, Invalid) as error:
+            except (NameTaken, NoSuchMethod, Invalid, Incompatible) as error:
                 return error
+            except Denied as error:
+                if not self._has_joined:  # The address is read only once, so waiting would not mend a typo.
+                    return error
+                await self._wait_for_a_person(error)
+            except NeedsInit as error:
+                await self._wait_for_a_person(error)
             except NotRunning, Outdated:
                 await self._revive_daemon()
             except MonitordError as error:
@@ -143,6 +153,15 @@ class Worker:
         except MonitordError as error:
             self._wait_out(error)
 
+    async def _wait_for_a_person(self, error: MonitordError) -> None:
+        self._wait_out(error)
+        await self._notify(f"This host's fleet worker is waiting. {error.cause} {error.fix}")
+
+    async def _notify(self, text: str) -> None:
+        """Under a service manager, nobody reads what a worker prints."""
+        with anyio.move_on_after(3), suppress(MonitordError):
+            await self._daemon.call("fleet.host.warn", text=text, once=text, kind="worker")
+
     def _wait_out(self, error: MonitordError) -> None:
         self._tell(
             "waiting", " ".join(filter(None, (error.cause, error.fix, "Trying again until it works.")))
@@ -154,20 +173,22 @@ class Worker:
         member = self._member._replace(identity=identity)
         profiles = (await self._daemon.call("fleet.slots.list"))["profiles"]
         async with connect(self._dsn) as database, connect(self._dsn) as listener:
-            await listener.listen([mail.queue_of(member.name), *queues_of(member, profiles)])
-            worker_id = await hosts.join(
-                database, member, profiles, again=self._has_joined, take_over=self._take_over
-            )
+            lease = Lease.starting_now(member.timeout)
+            with answering_within():
+                await listener.listen([mail.queue_of(member.name), *queues_of(member, profiles)])
+                worker_id = await hosts.join(
+                    database, member, profiles, again=self._has_joined, take_over=self._take_over
+                )
             self._has_joined = True
             offer = (
                 f"{', '.join(profiles) or 'none'}; pools: {', '.join(member.pools)}; slots: {member.slots}"
             )
             self._tell("joined", f"Joined the fleet as {member.name}. Profiles: {offer}.")
-            slots, post = Slots(self._daemon, database, member, profiles, worker_id), Bell()
+            slots, post = Slots(self._daemon, database, member, profiles, worker_id, lease), Bell()
             try:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._listen, listener, post, slots.bell)
-                    tasks.start_soon(self._beat, database, worker_id, post, slots.bell)
+                    tasks.start_soon(self._beat, database, worker_id, post, slots)
                     tasks.start_soon(self._send, database)
                     tasks.start_soon(self._receive, database, worker_id, post)
                     tasks.start_soon(slots.fill)
@@ -180,22 +201,29 @@ class Worker:
         async for queue in listener.news():
             (post if queue == own else work).ring()
 
-    async def _beat(self, database: Database, worker_id: int, post: Bell, work: Bell) -> None:
+    async def _beat(self, database: Database, worker_id: int, post: Bell, slots: Slots) -> None:
         timeout = self._member.timeout
         steady_since = last = time.time()  # The wall clock, which also shows that this machine has slept.
         while True:
-            if not await hosts.beat(database, worker_id):
-                raise Rejoin
+            lease = Lease.starting_now(timeout)
+            with answering_within(timeout):
+                if not await hosts.beat(database, worker_id):
+                    raise Rejoin
+                slots.lease, held = lease, await jobs.held_by(database, worker_id)
+            await slots.confirm(list(held))
             if not 0 <= (now := time.time()) - last < timeout / 2:
                 steady_since = now
             last = now
-            await hosts.sweep(database, now - steady_since)
+            with answering_within(timeout):
+                await hosts.sweep(database, now - steady_since)
             if time.monotonic() >= self._look_for_stranded_at:
                 self._look_for_stranded_at = time.monotonic() + _LOOK_FOR_STRANDED
-                for once, text in (await hosts.stranded(database, self._member.name)).items():
+                with answering_within():
+                    stranded = await hosts.stranded(database, self._member.name)
+                for once, text in stranded.items():
                     await self._daemon.call("fleet.host.warn", text=text, once=once)
             post.ring()
-            work.ring()  # procrastinate announces only new jobs, not those that are offered again.
+            slots.bell.ring()  # procrastinate announces only new jobs, not those that are offered again.
             await anyio.sleep(min(timeout / 6, 5))
             self._pause = 0
 
