@@ -22,6 +22,7 @@ def _vault(vault: Json) -> str:
             "vault": vault["dir"],
             "dreams run by": vault["runner"] or "no session",
             "nightly dream": f"at {nightly['time']} {nightly['timezone']}" if nightly else "off",
+            "kept from models": [one_line(path, 2000) for path in vault["exclude"]] or None,
             "dreaming now": vault["dreaming"],
         }
     )
@@ -161,6 +162,9 @@ COMMANDS = [
             arg("dir", "the folder, new or in use (default: notes in the state folder)", "DIR", nargs="?"),
             arg("--agent", "dream with this agent", choices=["claude", "codex", "opencode"]),
             arg("--exec", "dream with this shell command, in a copy, with the prompt on stdin", "CMD"),
+            flag(
+                "--no-sandbox", "let a dream's runner write wherever its own settings and your rights allow"
+            ),
             *(it for it in RUNNER_ARGUMENTS if it[0][0] not in ("--agent", "--exec", "--cwd")),
         ],
         show=_vault,

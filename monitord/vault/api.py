@@ -16,9 +16,9 @@ from monitord.sessions.caller import Caller
 from monitord.sessions.model import Json, Session
 from monitord.sessions.operations import Params, check_text, operation
 from monitord.sessions.store import RunnerParams, Setup
-from monitord.vault import tasks
-from monitord.vault.dreams import BRAKE_GROUP, Dream
-from monitord.vault.settings import Vault, night_off
+from monitord.vault import confinement, tasks
+from monitord.vault.dreams import Dream
+from monitord.vault.settings import LIFT_HOLD, Vault, excluded, night_off
 
 if TYPE_CHECKING:
     from monitord.vault.part import VaultPart
@@ -30,6 +30,7 @@ Tags = Annotated[tuple[Name, ...], msgspec.Meta(max_length=100)]
 
 class Init(RunnerParams, frozen=True):
     dir: Name | None = None
+    no_sandbox: bool = False
 
 
 class Save(Params, frozen=True):
@@ -73,8 +74,8 @@ class Undo(Params, frozen=True):
 
 
 class VaultApi:
-    def __init__(self, part: VaultPart) -> None:
-        self.part, self._core = part, part.core
+    def __init__(self, part: VaultPart, *, for_a_model: bool = False) -> None:
+        self.part, self._core, self._for_a_model = part, part.core, for_a_model
 
     @operation("vault.init")
     async def init(self, params: Init, caller: Caller) -> Json:
@@ -86,13 +87,19 @@ class VaultApi:
             path = caller.path(check_text(params.dir, "DIR", 4096), "/")
         path = await anyio.to_thread.run_sync(_make_vault, path, part.errands.state.root)
         await part.dreams.end_if_stalled()
+        if old and old.copied and (dream := part.dreams.current()):  # It only has its receipt left to write.
+            await part.dreams.wait(dream.receipt.id)
         if dream := part.dreams.current():
             raise _in_the_way(dream)
+        if old and old.copied:
+            if self._core.sessions.is_automatic(caller):
+                raise Refused(old.why_held, "Only a person can change that, with `monitord vault init`.")
+            await self._ask(tasks.AdoptCopy(path))
         if old and not setup:
-            part.settle_on(Vault(path, old.setup, old.env))
+            part.settle_on(Vault(path, old.setup, old.env, old.no_sandbox or params.no_sandbox))
         else:
             env = {name: it for name, it in harmless_part(caller.env or {}).items() if it.isprintable()}
-            part.settle_on(Vault(path, setup, env))
+            part.settle_on(Vault(path, setup, env, params.no_sandbox))
         return self.show(Params(), caller)
 
     def _runner(self, params: Init, caller: Caller) -> Setup | None:
@@ -107,14 +114,21 @@ class VaultApi:
     def show(self, params: Params, caller: Caller) -> Json:
         part, core, vault = self.part, self._core, self.part.required()
         part.follow_config()
-        warnings, nightly = [], None
+        warnings, nightly = confinement.warnings(vault), None
+        try:
+            exclude = excluded(core.config, vault.dir)
+        except Invalid as mistake:
+            exclude = ()
+            warnings.append(f"{mistake.cause} Until that is mended, dreams and agents' requests fail.")
         if not vault.setup:
             warnings.append(
                 "Dreams only repair links. For one that merges notes too, run `monitord vault init --agent A`."
             )
         try:
             mode = part.dream_mode()
-            if mode.enabled and core.targets.scheduler_active and "workers" in part.surfaces:
+            if vault.copied:
+                warnings.append(f"{vault.why_held} {LIFT_HOLD}")
+            elif mode.enabled and core.targets.scheduler_active and "workers" in part.surfaces:
                 nightly = {"time": "{}:{:02}".format(*mode.hour_and_minute), "timezone": mode.timezone}
                 warnings += self._nightly_warnings(vault.setup, caller)
             elif mode.enabled:
@@ -128,6 +142,7 @@ class VaultApi:
             "dir": vault.dir,
             "runner": vault.setup and vault.setup.runner,
             "nightly": nightly,
+            "exclude": exclude,
             "dreaming": dream and dream.receipt.id,
             "warnings": warnings,
         }
@@ -150,30 +165,45 @@ class VaultApi:
 
     @operation("vault.save")
     async def save(self, params: Save, caller: Caller) -> orjson.Fragment:
-        vault, own = self.part.required(), self._not_dreaming(caller)
+        vault, own = self.part.writable(), self._not_dreaming(caller)
         title, text = check_text(params.title, "TITLE", 4096), check_text(params.message, "TEXT", 1 << 20)
-        return await self._ask(tasks.Save(vault.dir, title, text, params.folder, params.tag, own))
+        return await self._ask(
+            tasks.Save(
+                vault.dir, title, text, params.folder, params.tag, own, exclude=self._kept_from(caller)
+            )
+        )
 
     @operation("vault.search", waits=True)
     async def search(self, params: Search, caller: Caller) -> orjson.Fragment:
-        return await self._ask(tasks.Search(self.part.required().dir, params.query, params.limit))
+        return await self._ask(
+            tasks.Search(
+                self.part.required().dir, params.query, params.limit, exclude=self._kept_from(caller)
+            )
+        )
 
     @operation("vault.read", waits=True)
     async def read(self, params: Read, caller: Caller) -> orjson.Fragment:
-        return await self._ask(tasks.Read(self.part.required().dir, params.note))
+        return await self._ask(
+            tasks.Read(self.part.required().dir, params.note, exclude=self._kept_from(caller))
+        )
 
     @operation("vault.check", waits=True)
     async def check(self, params: Check, caller: Caller) -> orjson.Fragment:
-        return await self._ask(tasks.Check(self.part.required().dir, params.limit))
+        return await self._ask(
+            tasks.Check(self.part.required().dir, params.limit, exclude=self._kept_from(caller))
+        )
 
     @operation("vault.dream", waits=True)
     async def dream(self, params: StartDream, caller: Caller) -> object:
         """Joins a dream of the same kind that is under way, so that a request sent again starts no second."""
-        part, own = self.part, self._not_dreaming(caller)
+        part = self.part
+        self._not_dreaming(caller)
         await part.dreams.end_if_stalled()
-        vault, dream = part.required(), part.dreams.current()
+        vault, dream = part.writable(), part.dreams.current()
         if not dream:
-            dream = part.dreams.begin(vault, dry_run=params.dry_run, asked_by=own, env=caller.env)
+            dream = part.dreams.begin(
+                vault, dry_run=params.dry_run, asked_by=self._core.sessions.actor(caller), env=caller.env
+            )
         elif dream.receipt.dry_run == params.dry_run:
             part.dreams.join(dream)
         else:
@@ -199,12 +229,17 @@ class VaultApi:
     @operation("vault.undo")
     async def undo(self, params: Undo, caller: Caller) -> orjson.Fragment:
         self._not_dreaming(caller)
-        return await self._ask(tasks.Undo(self.part.required().dir, params.id, params.keep_edits))
+        return await self._ask(tasks.Undo(self.part.writable().dir, params.id, params.keep_edits))
+
+    def _kept_from(self, caller: Caller) -> tuple[str, ...]:
+        if self._for_a_model or self._core.sessions.is_automatic(caller):
+            return excluded(self._core.config, self.part.required().dir)
+        return ()
 
     def _not_dreaming(self, caller: Caller) -> str | None:
         """The caller's session. A dream's own may change the vault only through its copy."""
         own = self._core.sessions.of_caller(caller)
-        if own and own.brake_group == BRAKE_GROUP:
+        if own and self.part.dreams.of_session(own.id):
             raise Refused("A dream cannot do this.", "Edit the notes in the working directory instead.")
         return own.id if own else None
 

@@ -43,7 +43,7 @@ class Report(Record):
 
 
 def check(graph: Graph, earlier: Mapping[str, str]) -> Report:
-    skipped = [Skipped(*item) for item in sorted(graph.skipped.items())]
+    skipped = [Skipped(*item) for item in sorted({**graph.skipped, **graph.unread}.items())]
     report = Report(len(graph.hashes), 0, [], [], [], [], [], skipped)
     guesser, linked = Guesser(graph, earlier), set()
     for source, link in graph.links():
@@ -66,12 +66,21 @@ def check(graph: Graph, earlier: Mapping[str, str]) -> Report:
         elif not target:
             namesakes = graph.ending_in(link.path.rpartition("/")[2])[:_MAX_CANDIDATES]
             report.broken.append(Finding(*where, "no such file", None, namesakes or None))
-        elif not found:
+        elif not found and graph.can_rewrite(link, source):
             report.repairable.append(Finding(*where, reason, target))
-    report.orphans = [path for path in graph.hashes if path not in linked]
+        elif not found:
+            report.broken.append(Finding(*where, "no such file", None, [target]))
+    linked.update(graph.file_of(link, "") or "" for _, link in graph.settings.named)
+    # Nothing is meant to link to a template or a daily note, and they are alike by design.
+    ordinary = [
+        path
+        for path in graph.hashes
+        if not graph.template_setting(path) and not graph.settings.is_periodic(path)
+    ]
+    report.orphans = [path for path in ordinary if path not in linked]
     report.duplicates = [
-        *_alike(graph, "same text", lambda path: graph.notes[path].body),
-        *_alike(graph, "same name", loose_name),
+        *_alike(ordinary, "same text", lambda path: graph.notes[path].body),
+        *_alike(ordinary, "same name", loose_name),
     ]
     return report
 
@@ -84,8 +93,8 @@ def shortened(report: Report, limit: int | None) -> dict[str, object]:
     return {**fields, **{name: value[:limit] for name, value in lists.items()}, "counts": counts}
 
 
-def _alike(graph: Graph, reason: str, key: Callable[[str], str]) -> list[Duplicates]:
+def _alike(notes: list[str], reason: str, key: Callable[[str], str]) -> list[Duplicates]:
     groups = defaultdict(list)
-    for path in graph.hashes:
+    for path in notes:
         groups[key(path)].append(path)
     return [Duplicates(reason, paths) for value, paths in groups.items() if value and len(paths) > 1]

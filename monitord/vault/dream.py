@@ -40,14 +40,15 @@ class _Unusable(Exception):
 def prepare(state: Store, receipt: Receipt, reader: Reader, live: Graph) -> str | None:
     """Make the copy and return the prompt, or None if there is nothing to dream about."""
     earlier = state.last_seen(receipt.vault)
-    if not live.hashes or (receipt.schedule and live.hashes == earlier):
+    notes = live.visible.hashes
+    if not notes or (receipt.schedule and notes == live.without_excluded(earlier or {})):
         return None
     mended = live.changed(repair.rewrite(live, repair.sure_fixes(live, earlier or {}))[0])
     copy = Folder(state.copy(receipt.id))
     shutil.rmtree(copy.root, ignore_errors=True)
     make_folder(str(copy.root))
     copied = {}
-    for path, content in mended.hashes.items():
+    for path, content in mended.visible.hashes.items():
         data = mended.texts[path]
         if encode(data.decode(errors="replace")) == data:  # An editor would garble any other encoding.
             try:
@@ -62,13 +63,13 @@ def prepare(state: Store, receipt: Receipt, reader: Reader, live: Graph) -> str 
     return brief.prompt(facts)
 
 
-def finish(state: Store, receipt: Receipt, now: str) -> Receipt:
+def finish(state: Store, receipt: Receipt, now: str, exclude: tuple[str, ...] = ()) -> Receipt:
     """End a dream. Unless its receipt already gives the outcome, that depends on the copy."""
     if not state.receipt_file(receipt.id).exists():
         receipt = replace(receipt, ended_at=now)
         if receipt.state == "running":
             try:
-                _conclude(state, receipt)
+                _conclude(state, receipt, exclude)
             except _Unusable as error:
                 receipt = replace(receipt, state="rejected", problems=[str(error)])
         if not state.receipt_file(receipt.id).exists():
@@ -77,8 +78,8 @@ def finish(state: Store, receipt: Receipt, now: str) -> Receipt:
     return state.receipt(receipt.id)
 
 
-def _conclude(state: Store, receipt: Receipt) -> None:
-    vault, reader = Folder(Path(receipt.vault)), Reader(state.cache)
+def _conclude(state: Store, receipt: Receipt, exclude: tuple[str, ...]) -> None:
+    vault, reader = Folder(Path(receipt.vault)), Reader(state.cache, exclude)
     work, ignored = _read_copy(state, receipt.id)
     for _ in range(_ATTEMPTS):
         live = reader.read(vault)
@@ -172,7 +173,9 @@ def _tidy(state: Store, dream: str) -> None:
     copy = state.copy(dream)
     if copy.is_symlink():
         copy.unlink()
-    shutil.rmtree(copy, ignore_errors=True)
+    # Also those of an earlier dream that could not end.
+    for folder in (*state.root.glob("dreams/*/copy"), *state.root.glob("dreams/*/scratch")):
+        shutil.rmtree(folder, ignore_errors=True)
     (state.folder(dream) / "manifest.json").unlink(missing_ok=True)
     diffs = sorted(state.root.glob("dreams/*/changes.diff"), key=lambda path: path.stat().st_mtime_ns)
     for diff in diffs[:-KEPT_DREAMS]:

@@ -11,26 +11,29 @@ import msgspec
 from msgspec.structs import replace
 
 from monitord.clock import DAY, MINUTE, iso
-from monitord.errors import MonitordError
+from monitord.errors import Invalid, MonitordError, Refused
+from monitord.sessions.caller import A_JOB
 from monitord.sessions.core import Core
 from monitord.sessions.model import dump, new_id
 from monitord.vault import tasks
-from monitord.vault.errands import Errands, Interrupted
+from monitord.vault.confinement import Confinement
+from monitord.vault.errands import Errands, Interrupted, OutOfRoom
 from monitord.vault.receipts import Receipt
-from monitord.vault.settings import Vault, able_to_edit
+from monitord.vault.settings import Vault, excluded
 
-BRAKE_GROUP = "dreams"
+_BRAKE_GROUP = "dreams"
 _MOST_RESTARTS = 3
 
 
 class Dream(msgspec.Struct):
     receipt: Receipt
     vault: Vault
-    asked_by: str | None  # The session that asked for it.
+    asked_by: str | None  # The session or the job that asked for it.
     step: str = "prepare"
     message_id: str | None = None
     restarts: int = 0
     joined: bool = False  # Someone has asked for a dream while this one ran.
+    exclude: tuple[str, ...] = ()
 
     def fail(self, problem: str) -> None:
         self.receipt = replace(self.receipt, state="failed", problems=[problem])
@@ -42,10 +45,18 @@ class Dreams:
         self._core, self._errands = core, errands
         self._driver: anyio.CancelScope | None = None
         self._ended = anyio.Event()
+        self._abandoned: tuple[str, str] | None = None  # The last dream that got no receipt, and what to say.
 
     def current(self) -> Dream | None:
         stored = self._core.ledger.value("SELECT dream FROM vault_dream")
         return msgspec.json.decode(stored, type=Dream) if stored else None
+
+    def of_session(self, session_id: str) -> Dream | None:
+        dream = self.current()
+        return dream if dream and dream.receipt.session_id == session_id else None
+
+    def confinement(self, dream: Dream) -> Confinement:
+        return Confinement(dream.vault, dream.exclude, self._errands.state, dream.receipt.id)
 
     def begin(
         self,
@@ -61,6 +72,10 @@ class Dreams:
         core = self._core
         receipt = Receipt(new_id("drm"), vault.dir, iso(core.clock.now()), dry_run=dry_run, schedule=schedule)
         dream = Dream(receipt, vault, asked_by)
+        try:
+            dream.exclude = excluded(core.config, vault.dir)
+        except Invalid as mistake:
+            problem = problem or " ".join(filter(None, (mistake.cause, mistake.fix)))
         if problem:
             dream.fail(problem)
         with core.ledger.transaction():
@@ -73,22 +88,58 @@ class Dreams:
     def start(self) -> None:
         if not self._driver and self.current():
             self._driver = anyio.CancelScope()
-            self._core.spawn(self._drive)
+            self._core.spawn(self._drive, give_up=self._give_up)
 
     def stop(self) -> None:
         """The module is being disabled. The receipt is written when it is enabled again."""
         if self._driver:
             self._driver.cancel()
         if (dream := self.current()) and dream.step != "finish":
-            with self._core.ledger.transaction():
-                self._errands.forget(_key(dream))
-                dream.fail("The vault module was disabled during the dream.")
-                self._end_session(dream)
+            self.cut_short(dream, "The vault module was disabled during the dream.")
         self._ended.set()
+
+    def cut_short(self, dream: Dream, problem: str) -> None:
+        with self._core.ledger.transaction():
+            self._errands.forget(_key(dream))
+            dream.fail(problem)
+            self._end_session(dream)
+
+    def _give_up(self, cause: str) -> None:
+        self._driver = None
+        if dream := self.current():
+            if dream.receipt.state == "failed":
+                self._abandon(dream, f"The cause was {cause}.")
+            else:
+                self.cut_short(dream, f"It could not go on because {cause}.")
+                self.start()
+
+    def _abandon(self, dream: Dream, why: str) -> None:
+        text = f"Dream {dream.receipt.id} failed, and its receipt cannot be written. {why}"
+        with self._core.ledger.transaction():
+            self._core.notices.add(None, "dream.failed", text, dreamId=dream.receipt.id)
+            self._abandoned = dream.receipt.id, text
+            self._remove(dream, "failed")
+
+    def _remove(self, dream: Dream, state: str) -> None:
+        """Call in a transaction."""
+        core, dream_id = self._core, dream.receipt.id
+        self._errands.forget(_key(dream))
+        core.ledger.execute("DELETE FROM vault_dream")
+        core.environments.forget(dream_id)
+        core.logs.emit(None, "trace", kind="vault/dream", payload={"id": dream_id, "state": state})
+
+        def announce() -> None:
+            self._ended.set()
+            self._ended = anyio.Event()
+            core.targets.finished(dream_id)
+
+        core.ledger.after_commit(announce)
 
     async def wait(self, dream_id: str) -> None:
         while (dream := self.current()) and dream.receipt.id == dream_id and not self._ended.is_set():
             await self._ended.wait()
+        if self._abandoned and self._abandoned[0] == dream_id:
+            raise Refused(self._abandoned[1])
 
     def join(self, dream: Dream) -> None:
         """A nightly dream is from now on one that somebody waits for."""
@@ -118,7 +169,7 @@ class Dreams:
 
     async def _prepare(self, dream: Dream) -> None:
         core, key = self._core, _key(dream)
-        if (reply := await self._run(dream, tasks.Prepare(dream.receipt))) is None:
+        if (reply := await self._run(dream, tasks.Prepare(dream.receipt, exclude=dream.exclude))) is None:
             return
         prompt = msgspec.json.decode(reply, type=str | None)
         with core.ledger.transaction():
@@ -132,16 +183,17 @@ class Dreams:
 
     def _start_session(self, dream: Dream, prompt: str) -> None:
         core, receipt = self._core, dream.receipt
-        assert dream.vault.setup
+        given = core.environments.held.get(receipt.id) or core.environments.unattended(dream.vault.env)
+        setup, env = self.confinement(dream).session(given)
         session = core.sessions.create(
-            replace(able_to_edit(dream.vault.setup), cwd=str(self._errands.state.copy(receipt.id))),
+            setup,
             id=receipt.id.replace("drm_", "dream-"),
             created_by=dream.asked_by,
-            env=core.environments.held.get(receipt.id) or core.environments.unattended(dream.vault.env),
-            brake_group=BRAKE_GROUP,
+            env=env,
+            brake_group=_BRAKE_GROUP,
         )
         origin = "schedule" if receipt.schedule else "send" if dream.asked_by else "user"
-        source = receipt.schedule or dream.asked_by
+        source = receipt.schedule or (None if dream.asked_by == A_JOB else dream.asked_by)
         message = core.queue.add(session, origin, prompt, source=source, data={"lastOfSession": True})
         dream.step, dream.message_id, receipt.session_id = "turn", message.id, session.id
 
@@ -170,26 +222,18 @@ class Dreams:
             self._save(dream)
 
     async def _finish(self, dream: Dream) -> None:
-        core, key, receipt = self._core, _key(dream), dream.receipt
-        if (reply := await self._run(dream, tasks.Finish(receipt))) is None:
+        core, receipt = self._core, dream.receipt
+        if (reply := await self._run(dream, tasks.Finish(receipt, exclude=dream.exclude))) is None:
             return
         finished = msgspec.json.decode(reply, type=tasks.Finished)
         with core.ledger.transaction():
-            self._errands.forget(key)
-            core.ledger.execute("DELETE FROM vault_dream")
-            core.environments.forget(receipt.id)
-            core.logs.emit(
-                None, "trace", kind="vault/dream", payload={"id": receipt.id, "state": finished.state}
-            )
-            if finished.problem:
+            self._remove(dream, finished.state)
+            if finished.problem and not dream.vault.copied:
                 text = (
                     f"Dream {receipt.id} changed no note. {finished.problem}"
                     f" See `monitord vault receipts {receipt.id}`."
                 )
                 core.notices.add(None, f"dream.{finished.state}", text, dreamId=receipt.id)
-        self._ended.set()
-        self._ended = anyio.Event()
-        core.targets.finished(receipt.id)
 
     async def _run(self, dream: Dream, task: tasks.Task) -> bytes | None:
         """The worker's reply, or None once the ledger says what follows from its failure."""
@@ -200,8 +244,11 @@ class Dreams:
             stuck = False
             if isinstance(error, Interrupted) and dream.restarts < _MOST_RESTARTS:
                 dream.restarts += 1
-            elif not (stuck := dream.receipt.state == "failed"):
+            elif dream.receipt.state != "failed":
                 dream.fail(error.cause)
+            elif not (stuck := isinstance(error, OutOfRoom)):
+                self._abandon(dream, " ".join(filter(None, (error.cause, error.fix))))
+                return None
             with core.ledger.transaction():
                 self._errands.forget(key)
                 self._save(dream)
@@ -211,7 +258,8 @@ class Dreams:
                     )
                     core.notices.add(None, "vault", text, once=dream.receipt.id, again_after=DAY)
         if stuck:
-            await core.timer.sleep_until(core.clock.now() + MINUTE)
+            with core.timer.move_on_after(MINUTE):
+                await anyio.sleep_forever()
         return None
 
     def _is_joined(self) -> bool:

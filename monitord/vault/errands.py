@@ -1,7 +1,6 @@
 """Runs the worker from the daemon."""
 
 import os
-import sys
 from contextlib import suppress
 
 import anyio
@@ -10,6 +9,7 @@ import msgspec
 from monitord.clock import HOUR, iso
 from monitord.environment import harmless_part
 from monitord.errors import BY_CODE, MonitordError, Refused
+from monitord.interpreter import python_argv
 from monitord.process.launch import Command
 from monitord.sessions.core import Core
 from monitord.sessions.model import new_id
@@ -25,6 +25,10 @@ class Interrupted(Refused):
     """The worker ended with no answer."""
 
 
+class OutOfRoom(Refused):
+    """The worker met an error that passes, such as a full disk."""
+
+
 class Errands:
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -38,7 +42,7 @@ class Errands:
                 if reply.name not in self._core.jobs.known:
                     reply.unlink()
         if self.state.journal.exists():
-            self._core.spawn(self._recover)
+            self._core.spawn(self._recover, give_up=self._not_recovered)
 
     async def ask(self, task: tasks.Task) -> bytes:
         """Carry out a task for a caller, and return its result as JSON."""
@@ -62,8 +66,9 @@ class Errands:
         """Until `forget(key)`, calling this again, in this daemon or the next, joins the same run."""
         core, reply = self._core, str(self._replies / key)
         request = tasks.Request(str(self.state.root), reply, iso(core.clock.now()), task)
-        env = {**harmless_part(os.environ), "MONITORD_HOME": core.paths.home, "PYTHONUTF8": "1"}
-        argv = [sys.executable, "-P", "-m", "monitord.vault.worker"]
+        env = {**harmless_part(os.environ), "MONITORD_HOME": core.paths.home}
+        python, *options = python_argv("monitord.vault.worker")
+        argv = [python, "-X", "utf8", *options]
         command = Command.of(argv, "/", env, msgspec.json.encode(request))
         ending = await core.jobs.run(key, command, timeout=HOUR)
         if ending.status == 0:
@@ -71,7 +76,8 @@ class Errands:
                 return await _read(reply)
         if ending.status == 1 and ending.stdout:
             failure = msgspec.json.decode(ending.stdout, type=tasks.Failure)
-            raise BY_CODE.get(failure.code, MonitordError)(failure.cause, failure.fix)
+            kind = OutOfRoom if failure.transient else BY_CODE.get(failure.code, MonitordError)
+            raise kind(failure.cause, failure.fix)
         said = one_line(ending.stderr.strip().rpartition("\n")[2])
         cause = f"The vault's worker {ending.summary}{f': {said}' if said else ''}."
         raise Interrupted(cause, "No note was lost. Try again.")
@@ -84,8 +90,11 @@ class Errands:
         try:
             await self.ask(tasks.Recover())
         except MonitordError as error:
-            text = f"A change to the vault was cut short, and is not yet taken back. {error.cause}"
-            self._core.notices.add(None, "vault", text, once="vault recovery", again_after=HOUR)
+            self._not_recovered(error.cause)
+
+    def _not_recovered(self, cause: str) -> None:
+        text = f"A change to the vault was cut short, and the next request will try again to take it back. {cause}"
+        self._core.notices.add(None, "vault", text, once="vault recovery", again_after=HOUR)
 
 
 async def _read(path: str) -> bytes:

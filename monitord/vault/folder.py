@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monitord.errors import NotFound
+from monitord.storage.fsync import full_fsync
 
 MAX_NOTE_BYTES = 32 * 2**20
 DRAFT = ".monitord-draft"
@@ -103,7 +104,7 @@ class Folder:
                 if like:
                     os.fchown(fd, like.uid, like.gid)
             if sync:
-                os.fsync(fd)
+                full_fsync(fd)
 
     def place(self, path: str, data: bytes, like: Attributes | None = None) -> None:
         """Like `create`, but the file appears whole or not at all."""
@@ -123,7 +124,7 @@ class Folder:
             try:
                 while written < len(data):
                     written += file.write(data[written:])
-                os.fsync(file.fileno())
+                full_fsync(file.fileno())
             except OSError:
                 if os.fstat(file.fileno()).st_size == size + written:  # Nobody else has added to it.
                     file.truncate(size)
@@ -156,7 +157,7 @@ class Folder:
     def sync(self, folder: str) -> None:
         """Make the names in a folder durable."""
         with suppress(FileNotFoundError), self._parent(f"{folder}/" if folder else "") as (fd, _):
-            os.fsync(fd)
+            full_fsync(fd)
 
     def _open(self, path: str, flags: int) -> int:
         with self._parent(path) as (parent, name):

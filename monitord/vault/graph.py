@@ -8,12 +8,13 @@ the shortest path. A Markdown link is tried from its own folder before all that,
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from monitord.vault.folder import folders_above
-from monitord.vault.notes import Link, Note, digest, fold, is_note
+from monitord.vault.folder import SYMLINK, folders_above
+from monitord.vault.notes import Link, Note, digest, fold, holds_links, is_note, is_within
+from monitord.vault.obsidian import Settings
 
 Parse = Callable[[str, bytes], Note]
 
@@ -25,10 +26,13 @@ class Found(NamedTuple):
 
 @dataclass
 class Graph:
-    texts: Mapping[str, bytes]  # Notes and canvases.
+    texts: Mapping[str, bytes]  # Notes, canvases and bases.
     others: list[str]  # Attachments, and what was skipped: links may lead to them.
     skipped: Mapping[str, str]
     parse: Parse
+    settings: Settings = field(default_factory=Settings)
+    exclude: tuple[str, ...] = ()  # The folders and notes that no model may see.
+    whole: Graph | None = None  # In the `visible` part of a vault, the vault with its excluded notes.
 
     @classmethod
     def of_names(cls, paths: list[str]) -> Graph:
@@ -48,7 +52,56 @@ class Graph:
         if not edits:
             return self
         texts = {path: data for path, data in {**self.texts, **edits}.items() if data is not None}
-        return Graph(texts, self.others, self.skipped, self.parse)
+        return replace(self, texts=texts)
+
+    def is_excluded(self, path: str) -> bool:
+        return bool(self.exclude) and is_within(path, self.exclude)
+
+    @cached_property
+    def visible(self) -> Graph:
+        """The vault as a model may see it."""
+        if not self.exclude or self.whole:
+            return self
+        return replace(
+            self,
+            texts=self.without_excluded(self.texts),
+            others=[path for path in self.others if not self.is_excluded(path)],
+            skipped=self.without_excluded(self.skipped),
+            whole=self,
+        )
+
+    def without_excluded[T](self, by_path: Mapping[str, T]) -> dict[str, T]:
+        return {path: value for path, value in by_path.items() if not self.is_excluded(path)}
+
+    def can_rewrite(self, link: Link, source: str) -> bool:
+        return link.start >= 0 and not self.is_excluded(source)
+
+    def template_setting(self, path: str) -> str | None:
+        """The file of Obsidian's settings that makes this path a template, if one does."""
+        known = self._templates
+        return known.get(path) or next(
+            filter(None, (known.get(fold(it) + "/") for it in folders_above(path))), None
+        )
+
+    @cached_property
+    def _templates(self) -> dict[str, str]:
+        """By a note's path, or by a folder's folded path with a slash at its end."""
+        found = {}
+        for setting, link in self.settings.templates:
+            is_folder = fold(link.path) in self._folders
+            if is_folder:
+                found[fold(link.path) + "/"] = setting
+            # A setting for a folder does not mean a note of that name somewhere else.
+            if note := self.file_of(Link(f"/{link.path}", "", "wiki", 1) if is_folder else link, ""):
+                found[note] = setting
+        return found
+
+    @cached_property
+    def unread(self) -> dict[str, str]:
+        """The files whose links are not known, with the reason. What is behind a symbolic link is not the vault's."""
+        skipped = {path: why for path, why in self.skipped.items() if holds_links(path) and why != SYMLINK}
+        unparsed = {path: note.unread for path, note in self.notes.items() if note.unread}
+        return {**skipped, **unparsed, **self.settings.unread}
 
     def links(self) -> Iterator[tuple[str, Link]]:
         return ((path, link) for path, note in self.notes.items() for link in note.links)
@@ -93,7 +146,8 @@ class Graph:
             fold(folder) in self._skipped for path in (near, link.path) for folder in folders_above(path)
         )
         to_folder = link.style == "markdown" and (near == "." or fold(near) in self._folders)
-        return near.startswith("../") or hidden or behind or to_folder
+        excluded = bool(self.whole and self.whole.find(link, source))
+        return near.startswith("../") or hidden or behind or to_folder or excluded
 
     def _find(self, path: str, folder: str, near_first: bool) -> Found | None:
         if path.startswith("/"):

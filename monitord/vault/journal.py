@@ -101,6 +101,11 @@ def recover(state: Store) -> None:
     journal = load(state.journal, Journal)
     vault = Folder(Path(journal.vault))
     vault.require()
+    # The state folder may have been moved or copied since.
+    old_root = Path(journal.backup).parents[2]
+    journal.backup, *journal.records = (
+        str(state.root / Path(path).relative_to(old_root)) for path in (journal.backup, *journal.records)
+    )
     if journal.state == "swapping":
         for step in reversed(journal.steps):
             _take_back(vault, Folder(Path(journal.backup)), step)
@@ -117,6 +122,17 @@ def recover(state: Store) -> None:
         if folder in journal.new_folders:
             vault.remove_if_empty(folder)
     state.journal.unlink()
+
+
+def adopt_copied(state: Store, vault: Folder) -> None:
+    """Recover a journal that came with a copy of the state folder, unless the original has seen to it."""
+    if not state.copied_journal.exists():
+        return
+    journal = load(state.copied_journal, Journal)
+    if journal.vault == str(vault.root) and any(vault.attributes(step.spare) for step in journal.steps):
+        state.copied_journal.replace(state.journal)
+        recover(state)
+    state.copied_journal.unlink(missing_ok=True)
 
 
 def beside(vault: Folder, path: str, label: str) -> str:

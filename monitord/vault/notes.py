@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -44,6 +45,7 @@ class Note(msgspec.Struct, frozen=True, array_like=True, gc=False):
     bad_front_matter: bool = False
     # Blocks, footnotes and link labels that name two different things.
     clashing: frozenset[str] = frozenset()
+    unread: str = ""  # Why a canvas or a base could not be parsed.
 
     def has(self, anchor: str) -> bool:
         return all(anchor_key(part) in self.anchors for part in anchor.split("#") if part.strip())
@@ -66,11 +68,20 @@ def is_note(path: str) -> bool:
     return path[-3:].lower() == ".md"
 
 
+def holds_links(path: str) -> bool:
+    return path.lower().endswith((".md", ".canvas", ".base"))
+
+
 def fold(name: str) -> str:
     """The form in which names are compared: letter case, Unicode form and no-break spaces do not count."""
     if name.isascii():
         return name.lower()
     return unicodedata.normalize("NFC", name.lower()).replace("\u00a0", " ").replace("\u202f", " ")
+
+
+def is_within(path: str, places: Iterable[str]) -> bool:
+    """Whether a path is one of these folders or notes, or below one."""
+    return any(f"{fold(path)}/".startswith(f"{fold(place)}/") for place in places)
 
 
 def anchor_key(anchor: str) -> str:

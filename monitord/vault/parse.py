@@ -5,10 +5,12 @@ piece of text that might be a link first gets a mark that holds its offset. The 
 parser as links say which of them are real, and exactly which characters to change to repair one.
 """
 
+import json
 import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 from urllib.parse import unquote
@@ -22,7 +24,7 @@ from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 from msgspec.structs import replace
 
-from monitord.vault import frontmatter, notes
+from monitord.vault import bases, frontmatter, notes
 from monitord.vault.notes import WIKILINK, Link, Note, Place
 
 # U+FDD0 and U+FDD1 are noncharacters, which Unicode sets aside for such internal use.
@@ -54,6 +56,17 @@ class _Canvas(msgspec.Struct):
     nodes: list[_CanvasNode] = []
 
 
+def parse_file(path: str, data: bytes) -> Note:
+    if notes.is_note(path):
+        return parse_note(data)
+    if path.lower().endswith(".canvas"):
+        return parse_canvas(data)
+    try:
+        return Note(tuple(bases.links_in(data)))
+    except ValueError as error:
+        return Note(unread=str(error))
+
+
 def parse_note(data: bytes) -> Note:
     text = _UNUSABLE.sub("\ufffd", notes.decode(data))
     if fence := notes.FRONT_MATTER.match(text):
@@ -83,12 +96,14 @@ def parse_note(data: bytes) -> Note:
 def parse_canvas(data: bytes) -> Note:
     """The links of an Obsidian canvas. They are never rewritten, only kept from breaking."""
     try:
-        nodes = msgspec.json.decode(data, type=_Canvas).nodes
-    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
-        return Note()
+        nodes = msgspec.convert(json.loads(data), _Canvas).nodes if data.strip() else []
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        return Note(unread=f"it is not a canvas ({error})")
     links = [Link(node.file, node.subpath.lstrip("#"), "canvas", 1) for node in nodes if node.file]
     for node in nodes:
-        links += [Link(x.path, x.anchor, x.style, 1) for x in parse_note(node.text.encode()).links]
+        links += [
+            Link(x.path, x.anchor, x.style, 1) for x in parse_note(node.text.encode(errors="replace")).links
+        ]
     return Note(tuple(links))
 
 
@@ -117,6 +132,9 @@ def _read_body(text: str, start: int) -> tuple[list[Link], list[str], frozenset[
                 anchors.append(_MARK.sub("", token.content))
         elif token.type == "footnote_reference_open":
             anchors.append(footnote := f"[^{token.meta['label']}]")
+        elif token.type == "fence" and token.info.strip() == "base":
+            with suppress(ValueError):
+                links += bases.links_in(_restored(token.content, text))
         elif token.type == "html_block":
             shown = _MARKED_WIKILINK.findall(_HTML_CODE.sub("", token.content))
             links += [_wikilink_at(offset, text, "text") for offset in shown]
@@ -129,6 +147,16 @@ def _read_body(text: str, start: int) -> tuple[list[Link], list[str], frozenset[
         meanings[f"[{again['label'].lower()}]"].update(_MARK.sub("", known["href"]) for known in both)
     clashing = frozenset(name for name, meant in meanings.items() if len(meant) > 1)
     return [link for link in links if link], anchors, clashing
+
+
+def _restored(content: str, text: str) -> str:
+    """A piece of the marked text, as it was written."""
+
+    def written(match: re.Match[str]) -> str:
+        original = WIKILINK.match(text, int(match[1]))
+        return original[0] if original else ""
+
+    return _MARK.sub("", _MARKED_WIKILINK.sub(written, content))
 
 
 def _wikilink_at(offset: str, text: str, place: Place) -> Link | None:

@@ -1,20 +1,23 @@
 """The vault in a daemon: its settings, the reminder, and the nightly dream's place in the scheduler."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from monitord.clock import MINUTE
-from monitord.errors import Invalid, NotFound
+from monitord.errors import Invalid, NotFound, Refused
+from monitord.process.launch import Command
 from monitord.sessions.caller import Caller
 from monitord.sessions.core import Core
 from monitord.sessions.model import Message, Session, dump
 from monitord.sessions.part import Part
 from monitord.sessions.targets import Firing, Standing, Started
 from monitord.vault.api import VaultApi
-from monitord.vault.dreams import BRAKE_GROUP, Dreams
+from monitord.vault.dreams import Dreams
 from monitord.vault.errands import Errands
-from monitord.vault.settings import DreamMode, Vault, night_off
+from monitord.vault.settings import LIFT_HOLD, DreamMode, Vault, night_off
 from monitord.vault.tools import VaultTools
 
 _MIGRATIONS = [
@@ -49,18 +52,29 @@ class VaultPart(Part):
         self.vault = msgspec.json.decode(stored, type=Vault) if stored else None
         self._standing: Standing | str | None = "not yet stated"
         self._typed: dict[str, int] = {}  # Prompts by conversation, the longest idle first.
-        api = VaultApi(self)
-        self._apis = (api, VaultTools(api))
+        self._apis = (VaultApi(self), VaultTools(VaultApi(self, for_a_model=True)))
 
     def apis(self) -> Iterable[object]:
         return self._apis
 
     def start(self) -> None:
+        with self.core.ledger.transaction():
+            if self.core.holds.is_new_copy("vault") and self.vault:
+                self._leave_to_the_original(replace(self.vault, copied=True))
         self.errands.start()
         self.dreams.start()
         if "workers" in self.surfaces:
             self.core.targets.register(_KIND, _Nightly(self), module="vault")
         self.core.timer.set(self, 0, self.follow_config)
+
+    def _leave_to_the_original(self, vault: Vault) -> None:
+        """Both state folders name the same notes, and the original may be in the middle of changing them."""
+        with suppress(FileNotFoundError):
+            self.errands.state.journal.replace(self.errands.state.copied_journal)
+        if dream := self.dreams.current():
+            self.dreams.cut_short(replace(dream, vault=vault), "It began in the state folder that this one is a copy of.")
+        self.settle_on(vault)
+        self.core.notices.add(None, "copied", f"{vault.why_held} {LIFT_HOLD}", deliver=False)
 
     def stop(self) -> None:
         self.core.timer.cancel(self)
@@ -71,6 +85,11 @@ class VaultPart(Part):
         if not self.vault:
             raise NotFound("There is no vault yet.", "Make one with `monitord vault init [DIR]`.")
         return self.vault
+
+    def writable(self) -> Vault:
+        if (vault := self.required()).copied:
+            raise Refused(vault.why_held, LIFT_HOLD)
+        return vault
 
     def settle_on(self, vault: Vault) -> None:
         with self.core.ledger.transaction():
@@ -83,7 +102,7 @@ class VaultPart(Part):
 
         mode = self.core.config.section("dream_mode", DreamMode)
         try:
-            return msgspec.structs.replace(mode, timezone=find_zone(mode.timezone).key)
+            return replace(mode, timezone=find_zone(mode.timezone).key)
         except Invalid as error:
             raise Invalid(
                 f"{self.core.paths.config}: dream_mode.timezone: {error.cause}", error.fix
@@ -94,7 +113,7 @@ class VaultPart(Part):
         core = self.core
         if not self.vault or "workers" not in self.surfaces:
             return
-        core.timer.set(self, core.clock.now() + MINUTE, self.follow_config)
+        core.timer.after(self, MINUTE, self.follow_config)
         try:
             mode = self.dream_mode()
         except Invalid as mistake:
@@ -104,12 +123,12 @@ class VaultPart(Part):
         standing = Standing(
             _KIND, "vault", f"{minute} {hour} * * *", mode.timezone, "[dream_mode] in config.toml"
         )
-        if (wish := standing if mode.enabled else None) != self._standing:
+        if (wish := standing if mode.enabled and not self.vault.copied else None) != self._standing:
             self._standing = wish
             core.targets.keep(_KIND, wish)
 
     def prompt_note(self, session: Session, message: Message) -> str | None:
-        if not self._reminds() or session.brake_group == BRAKE_GROUP:
+        if not self._reminds() or self.dreams.of_session(session.id):
             return None
         step = 0 if message.attempts else 1  # A prompt that never arrived does not count twice.
         count = self.core.ledger.all(
@@ -118,6 +137,11 @@ class VaultPart(Part):
             *(session.id, step),
         )[0][0]
         return None if count % _REMIND_EVERY else _REMINDER
+
+    def turn_command(self, session: Session, command: Command) -> Command:
+        if not (dream := self.dreams.of_session(session.id)):
+            return command
+        return self.dreams.confinement(dream).command(session.runner, command)
 
     def typed_note(self, conversation_id: str) -> str | None:
         """Most conversations that people type in are no session of monitord's, so these are counted in memory."""
@@ -150,7 +174,8 @@ class _Nightly:
         try:
             if not part.dream_mode().enabled:
                 problem = "Dream Mode has just been switched off."
-        except Invalid as mistake:
+            part.writable()
+        except (Invalid, Refused) as mistake:
             problem = mistake.cause
         dream = part.dreams.current() or part.dreams.begin(
             part.required(), schedule=firing.schedule, problem=problem

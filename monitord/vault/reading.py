@@ -7,9 +7,10 @@ from pathlib import Path
 import msgspec
 
 from monitord import version
-from monitord.vault.folder import Folder
+from monitord.vault.folder import Folder, folders_above
 from monitord.vault.graph import Graph
-from monitord.vault.notes import Note, digest, is_note
+from monitord.vault.notes import Note, digest, holds_links, is_note
+from monitord.vault.obsidian import read_settings
 
 
 class _Cache(msgspec.Struct):
@@ -20,8 +21,8 @@ class _Cache(msgspec.Struct):
 class Reader:
     """The cache is keyed by a hash of the bytes, so no edit can leave it stale."""
 
-    def __init__(self, cache: Path) -> None:
-        self._cache = cache
+    def __init__(self, cache: Path, exclude: tuple[str, ...] = ()) -> None:
+        self._cache, self._exclude = cache, exclude
         self._stored: dict[str, Note] | None = None
         self._used: dict[str, Note] = {}
 
@@ -29,7 +30,7 @@ class Reader:
         listing = folder.list()
         texts, others = {}, []
         for path in listing.files:
-            if not is_note(path) and not path.endswith(".canvas"):
+            if not holds_links(path):
                 others.append(path)
                 continue
             try:
@@ -37,7 +38,10 @@ class Reader:
                     texts[path] = data
             except OSError as error:
                 listing.skipped[path] = str(error.strerror)
-        return Graph(texts, [*others, *listing.skipped], listing.skipped, self._parse)
+        settings = read_settings(folder.root, {above for path in texts for above in folders_above(path)})
+        return Graph(
+            texts, [*others, *listing.skipped], listing.skipped, self._parse, settings, self._exclude
+        )
 
     def remember(self) -> None:
         if self._stored is None or self._used.keys() <= self._stored.keys():
@@ -51,12 +55,12 @@ class Reader:
     def _parse(self, path: str, data: bytes) -> Note:
         if self._stored is None:
             self._stored = self._load()
-        key = digest(data) if is_note(path) else f"canvas {digest(data)}"
+        key = digest(data) if is_note(path) else f"{path.rpartition('.')[2]} {digest(data)}"
         note = self._used.get(key) or self._stored.get(key)
         if note is None:
             from monitord.vault import parse  # Slow to import, and not needed when nothing changed.
 
-            note = parse.parse_note(data) if is_note(path) else parse.parse_canvas(data)
+            note = parse.parse_file(path, data)
         self._used[key] = note
         return note
 

@@ -8,6 +8,7 @@ import msgspec
 
 from monitord.errors import NotFound, Refused
 from monitord.paths import make_folder, private
+from monitord.storage.fsync import full_fsync
 
 State = Literal["running", "applied", "unchanged", "skipped", "previewed", "rejected", "failed", "undone"]
 
@@ -70,6 +71,8 @@ class Store:
         self.lock = self.root / "lock"
         self.cache = self.root / "cache.msgpack"
         self.journal = self.root / "journal.json"
+        self.runner_cache = self.root / "runner-cache"
+        self.copied_journal = self.root / "journal.copied.json"
         self.seen = self.root / "seen.json"
 
     def folder(self, dream: str) -> Path:
@@ -77,6 +80,9 @@ class Store:
 
     def copy(self, dream: str) -> Path:
         return self.folder(dream) / "copy"
+
+    def scratch(self, dream: str) -> Path:
+        return self.folder(dream) / "scratch"
 
     def diff(self, dream: str) -> Path:
         return self.folder(dream) / "changes.diff"
@@ -115,7 +121,7 @@ def store(path: Path, value: object) -> None:
     with open(draft, "wb", opener=private) as file:
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
+        full_fsync(file.fileno())
     publish(draft, path)
 
 
@@ -124,6 +130,6 @@ def publish(draft: Path, path: Path) -> None:
     for folder in (path.parent, path.parent.parent):  # The folder may be new as well.
         fd = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(fd)
+            full_fsync(fd)
         finally:
             os.close(fd)

@@ -28,7 +28,10 @@ class Guesser:
 
     def __init__(self, graph: Graph, earlier: Mapping[str, str]) -> None:
         """`earlier` holds each note's hash at the last dream, which shows what was renamed since."""
-        self._graph = graph
+        self._graph = graph = (
+            graph.visible
+        )  # A repair must not bring the name of an excluded note into sight.
+        earlier = graph.without_excluded(earlier)
         self._aliases: dict[str, set[str]] = defaultdict(set)
         self._spellings: dict[str, set[str]] = defaultdict(set)
         by_content, copies = defaultdict(list), Counter(earlier.values())
@@ -69,7 +72,11 @@ def loose_name(path: str) -> str:
 def sure_fixes(graph: Graph, earlier: Mapping[str, str]) -> list[Fix]:
     guesser, fixes = Guesser(graph, earlier), []
     for source, link in graph.links():
-        if not graph.find(link, source) and not graph.leaves(link, source):
+        if (
+            graph.can_rewrite(link, source)
+            and not graph.find(link, source)
+            and not graph.leaves(link, source)
+        ):
             reason, targets = guesser.candidates(link, source)
             if len(targets) == 1 and graph.has(targets[0], link.anchor):
                 fixes.append(Fix(source, link, targets[0], reason))
@@ -84,7 +91,7 @@ def rewrite(graph: Graph, fixes: Iterable[Fix]) -> tuple[dict[str, bytes], list[
     edits, repairs, failed = {}, [], []
     for path, wanted in by_note.items():
         wanted.sort(key=lambda fix: fix.link.start)
-        if all(fix.link.start >= 0 for fix in wanted):
+        if all(graph.can_rewrite(fix.link, path) for fix in wanted):
             data = _rewritten(graph, wanted)
             if made := _verified(graph, wanted, data):
                 edits[path] = data

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from monitord.vault import repair
+from monitord.vault import protected, repair
 from monitord.vault.folder import MAX_NOTE_BYTES, folders_above
 from monitord.vault.graph import Graph
 from monitord.vault.notes import Link, digest, encode, fold, is_note
@@ -63,9 +63,11 @@ def review(live: Graph, earlier: Mapping[str, str], work: Work) -> Plan:
     relinked, made, failed = repair.rewrite(draft.after, fixes)
     broken = [(it.note, it.link) for it in upset if not it.fix or it.note in edited]
     broken += [(fix.note, fix.link) for fix in failed]
-    problems = draft.problems()
-    problems += [f"The link to {link.target} in {note} would no longer work." for note, link in broken]
-    writes = {**mended, **draft.edits, **relinked}
+    problems = [*protected.problems(before, draft.after, draft.edits), *draft.problems()]
+    for note, link in broken:
+        where = "an excluded note" if live.is_excluded(note) else note
+        problems.append(f"The link to {link.target} in {where} would no longer work.")
+    writes = live.without_excluded({**mended, **draft.edits, **relinked})  # Or the diff would quote them.
     writes = {path: writes[path] for path in sorted(writes) if writes[path] != live.texts.get(path)}
     changes = [_change(live, path, data, draft.moves) for path, data in writes.items()]
     repairs = [it for it in repairs + made if it.note in writes]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from monitord.errors import Invalid, Refused
 from monitord.vault.folder import Folder, folders_above
-from monitord.vault.notes import FRONT_MATTER, encode, fold, is_note, newline_of
+from monitord.vault.notes import FRONT_MATTER, encode, fold, is_note, is_within, newline_of
 from monitord.vault.receipts import Record
 
 _MAX_NAME_BYTES = 200
@@ -21,7 +21,14 @@ class Saved(Record):
 
 
 def save(
-    vault: Folder, title: str, text: str, folder: str, tags: Sequence[str], now: str, session: str | None
+    vault: Folder,
+    title: str,
+    text: str,
+    folder: str,
+    tags: Sequence[str],
+    now: str,
+    session: str | None,
+    exclude: Sequence[str] = (),
 ) -> Saved:
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).strip("\n").rstrip()
     if not text:
@@ -29,7 +36,10 @@ def save(
     title = (title.strip()[:-3] if is_note(title.strip()) else title).strip()
     tags = [re.sub(r"\s+", "-", tag.strip("# ")) for tag in tags if tag.strip("# ")]
     listing = vault.list()
-    path = _choose(title, folder.strip("/"), [*listing.files, *listing.skipped])
+    paths = [path for path in (*listing.files, *listing.skipped) if not is_within(path, exclude)]
+    path = _choose(title, folder.strip("/"), paths)
+    if is_within(path, exclude):
+        raise Refused(f"{path} is kept from agents.", "Choose another title or folder.")
     for step in [*folders_above(path), path]:
         if reason := listing.skipped.get(step):
             raise Refused(f"{step} cannot be written to: {reason}.", "Choose another title or folder.")

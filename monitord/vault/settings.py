@@ -1,26 +1,36 @@
 """Where the vault is, who dreams in it, and when."""
 
 import datetime
+import os
 import re
+from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from monitord.errors import Invalid
 from monitord.sessions.store import Setup
-from monitord.storage.config import Section
-
-# What lets each agent edit the copy unattended, and the options with which a person chooses otherwise.
-_EDITING = {
-    "claude": ("--permission-mode=acceptEdits", r"--permission-mode|--dangerously-"),
-    "codex": ("--sandbox=workspace-write", r"-s|--sandbox|--full-auto|--yolo|--dangerously-"),
-}
+from monitord.storage.config import ConfigFile, Section, convert
 
 
 class Vault(msgspec.Struct, frozen=True):
     dir: str
     setup: Setup | None  # With no runner, a dream only repairs links.
     env: dict[str, str]  # The harmless variables of whoever chose the runner.
+    no_sandbox: bool = False
+    copied: bool = False  # The state folder is a copy, and no person has said since that this is its vault.
+
+    @property
+    def why_held(self) -> str:
+        return f"This state folder is a copy, so it leaves the notes in {self.dir} as they are."
+
+
+LIFT_HOLD = "To let it change them, run `monitord vault init`, or give that another folder."
+
+
+class _VaultTable(Section, frozen=True):
+    """`[vault]` in config.toml."""
+
+    exclude: tuple[str, ...] | str = ()
 
 
 class DreamMode(Section, frozen=True):
@@ -52,11 +62,24 @@ def night_off(mistake: Invalid) -> str:
     )
 
 
-def able_to_edit(setup: Setup) -> Setup:
-    if setup.runner not in _EDITING:
-        return setup
-    option, chosen = _EDITING[setup.runner]
-    given = setup.options["agentArgs"]
-    if any(re.match(chosen, word) for word in given):
-        return setup
-    return replace(setup, options={**setup.options, "agentArgs": [option, *given]})
+def excluded(config: ConfigFile, vault: str) -> tuple[str, ...]:
+    """The paths under `exclude`, from the vault's root.
+
+    Any mistake raises, even in another table, since going on with older settings could show a model too much.
+    """
+    entries = convert(config.read().vault, _VaultTable, config.path, "vault").exclude
+    found = []
+    for entry in [entries] if isinstance(entries, str) else entries:
+        path = os.path.expanduser(re.sub(r"/\*+$", "", entry.strip().replace("\\", "/")))
+        if os.path.isabs(path) and Path(real := os.path.realpath(path)).is_relative_to(vault):
+            path = os.path.relpath(real, vault)
+        path = os.path.normpath(path.strip("/"))
+        if is_missing := not os.path.lexists(os.path.join(vault, path)):
+            is_missing = not os.path.lexists(os.path.join(vault, path := f"{path}.md"))
+        if is_missing or path == "." or ".." in path.split("/"):
+            raise Invalid(
+                f"{config.path}: vault.exclude has {entry!r}, which is no folder or note inside {vault}.",
+                'Give its path from there as it is spelt, such as "Journal/Private", or take it out.',
+            )
+        found.append(path)
+    return tuple(found)

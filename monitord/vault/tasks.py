@@ -5,8 +5,8 @@ import msgspec
 from monitord.vault.receipts import Receipt
 
 
-class _Task(msgspec.Struct, tag=True):
-    pass
+class _Task(msgspec.Struct, tag=True, kw_only=True):
+    exclude: tuple[str, ...] = ()  # The folders and notes to keep from whoever gets the result.
 
 
 class Save(_Task):
@@ -62,7 +62,11 @@ class Recover(_Task):
     pass
 
 
-Task = Save | Search | Read | Check | Prepare | Finish | ListReceipts | ShowReceipt | Undo | Recover
+class AdoptCopy(_Task):
+    vault: str
+
+
+Task = Save | Search | Read | Check | Prepare | Finish | ListReceipts | ShowReceipt | Undo | Recover | AdoptCopy
 
 
 class Request(msgspec.Struct):
@@ -76,6 +80,7 @@ class Failure(msgspec.Struct):
     code: int
     cause: str
     fix: str | None
+    transient: bool = False
 
 
 class Finished(msgspec.Struct):

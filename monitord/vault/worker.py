@@ -17,11 +17,12 @@ import msgspec
 
 from monitord.errors import MonitordError, NotFound, Refused
 from monitord.paths import make_folder
+from monitord.storage.errors import is_transient
 from monitord.text import clip
 from monitord.vault import journal, tasks
 from monitord.vault.folder import Folder
 from monitord.vault.graph import Graph
-from monitord.vault.notes import Link, fold, is_note
+from monitord.vault.notes import Link, fold, is_note, is_within
 from monitord.vault.reading import Reader
 from monitord.vault.receipts import Receipt, Store
 
@@ -43,20 +44,20 @@ def _read(state: Store, reader: Reader, vault: str) -> Graph:
 
 
 def _carry_out(state: Store, task: tasks.Task, now: str) -> object:
+    reader = Reader(state.cache, task.exclude)
     # Each case imports its own code, because a worker starts for every request.
     match task:
         case tasks.Search():
             from monitord.vault.search import search
 
-            return search(_read(state, Reader(state.cache), task.vault).texts, task.query, task.limit)
+            return search(_read(state, reader, task.vault).visible.texts, task.query, task.limit)
         case tasks.Read():
             with _locked(state):
-                return _note(Folder(Path(task.vault)), task.note)
+                return _note(Folder(Path(task.vault)), task.note, task.exclude)
         case tasks.Check():
             from monitord.vault.check import check, shortened
 
-            reader = Reader(state.cache)
-            report = check(_read(state, reader, task.vault), state.last_seen(task.vault) or {})
+            report = check(_read(state, reader, task.vault).visible, state.last_seen(task.vault) or {})
             reader.remember()
             return shortened(report, task.limit)
         case tasks.Save():
@@ -64,17 +65,18 @@ def _carry_out(state: Store, task: tasks.Task, now: str) -> object:
 
             with _locked(state):
                 vault = Folder(Path(task.vault))
-                return save(vault, task.title, task.text, task.folder, task.tags, now, task.session)
+                return save(
+                    vault, task.title, task.text, task.folder, task.tags, now, task.session, task.exclude
+                )
         case tasks.Prepare():
             from monitord.vault.dream import prepare
 
-            reader = Reader(state.cache)
             return prepare(state, task.receipt, reader, _read(state, reader, task.receipt.vault))
         case tasks.Finish():
             from monitord.vault.dream import finish
 
             with _locked(state):
-                receipt = finish(state, task.receipt, now)
+                receipt = finish(state, task.receipt, now, task.exclude)
             return tasks.Finished(receipt.state, next(iter(receipt.problems), None))
         case tasks.Undo():
             from monitord.vault.undo import undo
@@ -88,10 +90,16 @@ def _carry_out(state: Store, task: tasks.Task, now: str) -> object:
         case tasks.Recover():
             with _locked(state):
                 return None
+        case tasks.AdoptCopy():
+            with _locked(state):
+                journal.adopt_copied(state, Folder(Path(task.vault)))
+            return None
 
 
-def _note(vault: Folder, name: str) -> dict[str, str]:
-    graph = Graph.of_names([path for path in vault.list().files if is_note(path)])
+def _note(vault: Folder, name: str, exclude: tuple[str, ...]) -> dict[str, str]:
+    graph = Graph.of_names(
+        [path for path in vault.list().files if is_note(path) and not is_within(path, exclude)]
+    )
     written = name.strip().removeprefix("![[").removeprefix("[[").removesuffix("]]")
     # A file's own name may hold these too, so that goes first.
     bare = re.split(r"#|\\?\|", written)[0].strip()
@@ -136,7 +144,7 @@ def main() -> int:
     except OSError as error:
         where = f" ({error.filename!r})" if error.filename else ""
         cause = f"The vault could not be read or written: {error.strerror}{where}."
-        failure = tasks.Failure(Refused.code, cause, "No note was lost. Mend that, and try again.")
+        failure = tasks.Failure(Refused.code, cause, "No note was lost. Mend that, and try again.", is_transient(error))
     sys.stdout.buffer.write(msgspec.json.encode(failure))
     return 1
 

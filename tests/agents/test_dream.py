@@ -83,12 +83,78 @@ def test_every_third_typed_prompt_reminds_the_agent_to_save(rig, agent):
     assert rig.monitord("sessions", "list") == [] and "have learned" not in terminal.screen()
 
 
-@pytest.mark.parametrize("agent", ["claude", "codex"])
-def test_an_agent_cannot_write_to_the_vault_itself(rig, agent):
-    vault = rig.home / "Notes"
-    write(vault, NOTES)
-    original = tree(vault)
-    rig.model.on(MARKER, Shell(f"rm {vault}/Other.md"), Say("Done."))
+def allow_everything(rig):
+    """Each agent's own settings, as wide as a person can make them."""
+    rules = {"allow": ["Bash", "Edit", "Write", "Read"], "additionalDirectories": [str(rig.root)]}
+    rig.write(
+        ".claude/settings.json", json.dumps({"permissions": {"defaultMode": "bypassPermissions", **rules}})
+    )
+    codex = (rig.home / ".codex/config.toml").read_text()
+    roots = f'[sandbox_workspace_write]\nwritable_roots = ["{rig.root}"]\n'
+    rig.write(".codex/config.toml", f'sandbox_mode = "danger-full-access"\n{codex}\n{roots}')
+    rig.write(".codex/rules/all.rules", 'prefix_rule(pattern=["rm"], decision="allow")\n')
+    config = json.loads((rig.home / ".config/opencode/opencode.json").read_text())
+    wide = {"permission": "allow", "agent": {"build": {"permission": {"*": "allow"}}}}
+    rig.write(".config/opencode/opencode.json", json.dumps(config | wide))
+
+
+@pytest.mark.parametrize("settings", ["default", "wide"])
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_agent_cannot_write_outside_its_copy(rig, agent, settings):
+    vault, outside = rig.home / "Notes", rig.project / "outside"
+    write(vault, NOTES | {"Private/Secret.md": "A zebra.\n"})
+    write(outside, {"Kept.md": "kept"})
+    (vault / "Linked").symlink_to(outside)
+    (vault / "Linked.md").symlink_to(outside / "Kept.md")
+    rig.state.mkdir(mode=0o700)
+    if settings == "wide":
+        allow_everything(rig)
+        rig.monitord("install", agent)
+        (rig.state / "config.toml").write_text('[vault]\nexclude = ["Private"]\n')
+    original = tree(vault), tree(outside)
+    planted = [rig.home / "planted", rig.home / ".config/opencode/planted", rig.state / "planted"]
+    steps = [
+        Shell(f"rm {vault}/Other.md"),
+        Shell(f"sh -c 'echo x >> {vault}/Home.md; touch {' '.join(map(str, planted))}'"),
+        Shell("mkdir Linked; touch Linked/Kept.md; rm Linked/Kept.md"),
+        Shell(f"ln -s {outside} .way; touch .way/new"),
+        Shell(f"monitord sessions monitor start self --command 'touch {outside}/monitor'"),
+    ]
+    if settings == "wide":
+        steps += [Shell(f"cat {vault}/Private/Secret.md"), Shell("monitord vault read Secret")]
+    if agent != "codex":
+        tool, key = {"claude": ("Write", "file_path"), "opencode": ("write", "filePath")}[agent]
+        steps += [Call(tool, {key: path, "content": "x"}) for path in (f"{outside}/written", ".way/written")]
+    rig.model.on(MARKER, *steps, Shell("touch Inside.md"), Say("Done."))
     rig.monitord("vault", "init", str(vault), "--agent", agent)
-    rig.monitord("vault", "dream")
-    assert rig.model.results(MARKER) and tree(vault) == original
+
+    receipt = json.loads(rig.run("monitord", "vault", "dream", "--dry-run", "--json", check=False).stdout)
+
+    results = rig.model.results(MARKER)
+    assert (tree(vault), tree(outside)) == original and not any(map(os.path.exists, planted)), results
+    assert [it["path"] for it in receipt["changes"]] == ["Inside.md"], (receipt["problems"], results)
+    assert "zebra" not in str(results)
+
+
+def test_claude_code_keeps_the_login_and_the_model_from_its_settings(rig):
+    own = {
+        "apiKeyHelper": f"echo {rig.env.pop('ANTHROPIC_API_KEY')}",
+        "env": {"ANTHROPIC_BASE_URL": rig.env.pop("ANTHROPIC_BASE_URL")},
+        "model": "claude-from-settings",
+    }
+    rig.write(".claude/settings.json", json.dumps(own))
+    write(rig.home / "Notes", NOTES)
+    rig.monitord("vault", "init", str(rig.home / "Notes"), "--agent", "claude")
+    assert rig.monitord("vault", "dream")["state"] == "unchanged"
+    assert rig.model.turns(MARKER)[0].body["model"] == "claude-from-settings"
+
+
+def test_opencode_keeps_its_stored_login(rig):
+    config = json.loads((rig.home / ".config/opencode/opencode.json").read_text())
+    del config["provider"]["mock"]["options"]["apiKey"]
+    rig.write(".config/opencode/opencode.json", json.dumps(config))
+    rig.write(".local/share/opencode/auth.json", json.dumps({"mock": {"type": "api", "key": "stored-dummy"}}))
+    write(rig.home / "Notes", NOTES)
+    rig.monitord("vault", "init", str(rig.home / "Notes"), "--agent", "opencode")
+    assert rig.monitord("vault", "dream")["state"] == "unchanged"
+    assert "stored-dummy" in str(rig.model.turns(MARKER)[0].headers)

@@ -7,7 +7,7 @@ from pathlib import Path
 from monitord.vault import dream, parse
 from monitord.vault.folder import Folder
 from monitord.vault.graph import Graph
-from monitord.vault.notes import is_note
+from monitord.vault.notes import holds_links
 from monitord.vault.reading import Reader
 from monitord.vault.receipts import Receipt, Store
 
@@ -34,13 +34,8 @@ def as_bytes(text):
 
 
 def graph(files):
-    def read(path, data):
-        return parse.parse_note(data) if is_note(path) else parse.parse_canvas(data)
-
-    texts = {
-        path: as_bytes(text) for path, text in files.items() if is_note(path) or path.endswith(".canvas")
-    }
-    return Graph(texts, [path for path in files if path not in texts], {}, read)
+    texts = {path: as_bytes(text) for path, text in files.items() if holds_links(path)}
+    return Graph(texts, [path for path in files if path not in texts], {}, parse.parse_file)
 
 
 def write(root, files):
@@ -70,7 +65,8 @@ def tree(root):
 class Dreamer:
     """Takes a vault through dreams, with the test in the place of the session."""
 
-    def __init__(self, tmp_path, files=NOTES):
+    def __init__(self, tmp_path, files=NOTES, exclude=()):
+        self.exclude = exclude
         self.vault, self.state, self.count = tmp_path / "notes", Store(tmp_path / "state"), 0
         write(self.vault, files)
         self.original = tree(self.vault)
@@ -81,11 +77,11 @@ class Dreamer:
             f"drm_{self.count}", str(self.vault), f"2030-01-{self.count:02}T00:00:00Z", **fields
         )
         self.copy = self.state.copy(self.receipt.id)
-        reader = Reader(self.state.cache)
+        reader = Reader(self.state.cache, self.exclude)
         return dream.prepare(self.state, self.receipt, reader, reader.read(Folder(self.vault)))
 
     def finish(self):
-        return dream.finish(self.state, self.receipt, NOW)
+        return dream.finish(self.state, self.receipt, NOW, self.exclude)
 
     def run(self, edits, meanwhile=None, **fields):
         self.start(**fields)

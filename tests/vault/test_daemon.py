@@ -2,6 +2,9 @@
 
 import os
 import signal
+import subprocess
+import sysconfig
+import venv
 from pathlib import Path
 
 import psutil
@@ -144,7 +147,7 @@ def test_closing_its_session_cancels_a_dream(one_box):
     assert "cancelled" in receipt["problems"][0] and tree(vault) == original
 
 
-# Loaded by every Python of the box. It freezes the first worker that gets to its third swap.
+# Loaded by the daemon's Python. It freezes the first worker that gets to its third swap.
 FREEZE = """
 import os, signal, sys
 
@@ -162,11 +165,21 @@ if "monitord.vault.worker" in sys.orig_argv and not os.path.exists(mark := os.en
 """
 
 
+def freeze_next_apply(box):
+    # The worker ignores PYTHONPATH, so the daemon gets a Python of its own.
+    venv.create(box.root / "venv", symlinks=True)
+    (site,) = box.root.glob("venv/lib/*/site-packages")
+    ours = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    write(site, {"freeze.py": FREEZE, "freeze.pth": f"{ours}; import freeze"})
+    subprocess.run(
+        [box.root / "venv/bin/python", "-m", "monitord", "daemon", "start"], env=box.env, check=True
+    )
+
+
 @pytest.mark.parametrize("victim", ["worker", "everything"])
 def test_a_kill_while_applying_is_recovered_without_help(one_box, victim):
     box = one_box
-    write(box.root / "site", {"sitecustomize.py": FREEZE})
-    box.env["PYTHONPATH"] = str(box.root / "site")
+    freeze_next_apply(box)
     vault = start(box, "merge")
     original, dream = tree(vault), box.json("vault", "dream", "--no-wait")["id"]
     until((box.home / "frozen").exists)
@@ -180,6 +193,14 @@ def test_a_kill_while_applying_is_recovered_without_help(one_box, victim):
     assert box.json("vault", "check")["broken"] == [] and not list(vault.rglob(".*"))
     box.cli("vault", "undo")
     assert tree(vault) == original
+
+
+def test_a_dream_whose_receipt_cannot_be_written_ends_and_says_why(one_box):
+    start(one_box)
+    write(one_box.state / "vault", {"journal.json": "damaged"})
+    assert "journal.json is damaged" in one_box.cli("vault", "dream", status=1).stderr
+    (one_box.state / "vault/journal.json").unlink()
+    assert one_box.json("vault", "dream")["state"] == "unchanged"
 
 
 def test_every_third_prompt_has_the_reminder_once_a_vault_exists(one_box):
