@@ -38,7 +38,9 @@ class Assignments:
             it.session: it.id for it in self.all() if it.session and it.state in ("running", "held")
         }
         self._leases = Leases(core.paths, {job_id: session for session, job_id in self._active.items()})
-        self._suspended: dict[str, float] = {}  # By job: the awake time up to which its timeouts are postponed.
+        self._suspended: dict[
+            str, float
+        ] = {}  # By job: the awake time up to which its timeouts are postponed.
 
     def all(self) -> list[Assignment]:
         rows = self._core.ledger.all("SELECT * FROM fleet_assignments ORDER BY rowid")
@@ -199,7 +201,7 @@ class Assignments:
                 self._suspended.pop(job.id, None)
                 if job.session and job.state == "held":
                     with core.ledger.transaction():
-                        core.environments.remember(
+                        core.environments.update(
                             job.session, job.session, caller.env
                         )  # A reboot has lost it.
                         self._switch(job.id, job.session, "running", "paused", "open")

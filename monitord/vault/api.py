@@ -8,7 +8,7 @@ import anyio
 import msgspec
 import orjson
 
-from monitord.environment import harmless_part
+from monitord.environment import storable_env
 from monitord.errors import Invalid, Refused
 from monitord.paths import make_folder
 from monitord.sessions import outlook
@@ -98,7 +98,7 @@ class VaultApi:
         if old and not setup:
             part.settle_on(Vault(path, old.setup, old.env, old.no_sandbox or params.no_sandbox))
         else:
-            env = {name: it for name, it in harmless_part(caller.env or {}).items() if it.isprintable()}
+            env = storable_env(caller.env or {}, self._core.config.current.stored_variables)
             part.settle_on(Vault(path, setup, env, params.no_sandbox))
         return self.show(Params(), caller)
 
@@ -159,7 +159,7 @@ class VaultApi:
                 else []
             )
         finally:
-            del core.environments.held[name]
+            core.environments.forget(name)
         starts = "A nightly dream starts without your shell's variables, as after a reboot."
         return [*(f"{starts} {warning}" for warning in found), *outlook.warnings(core, None, caller)]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from monitord.agents import codex
+from monitord.agents import codex, opencode
 from monitord.agents.agent import user_folder
 from monitord.errors import Refused
 from monitord.paths import make_folder
@@ -33,6 +33,7 @@ _EDITING = {
 # Those of Claude Code's settings that choose its login and its model. The first are shell commands.
 _CLAUDE_HELPERS = ("apiKeyHelper", "awsAuthRefresh", "awsCredentialExport", "gcpAuthRefresh")
 _CLAUDE_CHOICES = ("model", "modelOverrides", "effortLevel", "forceLoginMethod", "forceLoginOrgUUID")
+_OPENCODE_IGNORES = ("node_modules", "package.json", "package-lock.json", "bun.lock", ".gitignore")
 _WAY_OUT = "run `monitord vault init --no-sandbox` to dream with all your rights"
 
 
@@ -116,13 +117,26 @@ class Confinement:
         for variable, target in (("XDG_DATA_HOME", login), ("XDG_STATE_HOME", f"{state}/model.json")):
             with suppress(FileExistsError):
                 os.symlink(target, folders[variable] / "opencode" / os.path.basename(target))
-        with suppress(OSError):  # opencode does not start without it.
-            make_folder(os.path.join(user_folder(command.env, "XDG_CONFIG_HOME", ".config"), "opencode"))
+        _prepare_opencode(command.env)
         env = {**command.env, **{variable: str(folder) for variable, folder in folders.items()}}
         env.pop("OPENCODE_DB", None)
         writable = (str(self._copy), str(self._scratch), str(self._state.runner_cache), login)
         sandbox = Sandbox(writable=writable, unreadable=self._hidden(command.env), network=True)
         return confine(command._replace(env=env), sandbox)
+
+
+def _prepare_opencode(env: Mapping[str, str]) -> None:
+    """Its first start puts a .gitignore in each folder of settings, and it exits if the folder is read-only."""
+    with suppress(OSError):
+        make_folder(opencode.config_folder(env))
+    for folder in (
+        opencode.config_folder(env),
+        f"{env.get('HOME')}/.opencode",
+        env.get("OPENCODE_CONFIG_DIR"),
+    ):
+        if folder:
+            with suppress(OSError), open(os.path.join(folder, ".gitignore"), "x") as file:
+                file.write("\n".join(_OPENCODE_IGNORES))
 
 
 def warnings(vault: Vault) -> list[str]:

@@ -80,8 +80,7 @@ class Dreams:
             dream.fail(problem)
         with core.ledger.transaction():
             core.ledger.execute("INSERT INTO vault_dream VALUES (1, ?)", dump(dream))
-            if env is not None:
-                core.ledger.after_commit(lambda: core.environments.hold(receipt.id, env), first=True)
+            core.environments.remember(receipt.id, None, env)
             core.ledger.after_commit(self.start)
         return dream
 

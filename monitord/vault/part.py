@@ -72,7 +72,9 @@ class VaultPart(Part):
         with suppress(FileNotFoundError):
             self.errands.state.journal.replace(self.errands.state.copied_journal)
         if dream := self.dreams.current():
-            self.dreams.cut_short(replace(dream, vault=vault), "It began in the state folder that this one is a copy of.")
+            self.dreams.cut_short(
+                replace(dream, vault=vault), "It began in the state folder that this one is a copy of."
+            )
         self.settle_on(vault)
         self.core.notices.add(None, "copied", f"{vault.why_held} {LIFT_HOLD}", deliver=False)
 

@@ -66,7 +66,9 @@ class AdoptCopy(_Task):
     vault: str
 
 
-Task = Save | Search | Read | Check | Prepare | Finish | ListReceipts | ShowReceipt | Undo | Recover | AdoptCopy
+Task = (
+    Save | Search | Read | Check | Prepare | Finish | ListReceipts | ShowReceipt | Undo | Recover | AdoptCopy
+)
 
 
 class Request(msgspec.Struct):

@@ -144,7 +144,9 @@ def main() -> int:
     except OSError as error:
         where = f" ({error.filename!r})" if error.filename else ""
         cause = f"The vault could not be read or written: {error.strerror}{where}."
-        failure = tasks.Failure(Refused.code, cause, "No note was lost. Mend that, and try again.", is_transient(error))
+        failure = tasks.Failure(
+            Refused.code, cause, "No note was lost. Mend that, and try again.", is_transient(error)
+        )
     sys.stdout.buffer.write(msgspec.json.encode(failure))
     return 1
 
