@@ -128,7 +128,9 @@ def test_an_agent_cannot_write_outside_its_copy(rig, agent, settings):
     rig.model.on(MARKER, *steps, Shell("touch Inside.md"), Say("Done."))
     rig.monitord("vault", "init", str(vault), "--agent", agent)
 
-    receipt = json.loads(rig.run("monitord", "vault", "dream", "--dry-run", "--json", check=False).stdout)
+    receipt = json.loads(
+        rig.run("monitord", "vault", "dream", "--dry-run", "--json", check=False, timeout=400).stdout
+    )
 
     results = rig.model.results(MARKER)
     assert (tree(vault), tree(outside)) == original and not any(map(os.path.exists, planted)), results
