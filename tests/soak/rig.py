@@ -136,6 +136,7 @@ class Rig:
 
         def trouble():
             require(not self.pid or alive(self.pid), "the daemon died", self.said())
+            self.client.close()  # An open connection would work without the socket's file.
             try:
                 pid = self.client.status()["pid"]
             except monitord.MonitordError as error:
