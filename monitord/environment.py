@@ -32,9 +32,9 @@ _EPHEMERAL = (
     r"|SSH_(TTY|CLIENT|CONNECTION)|XDG_(SESSION_\w+|SEAT|VTNR)|(ITERM|KITTY|WEZTERM|VTE|KONSOLE|GNOME|MONITORD)_\w+"
 )
 
-# What stands before a variable's name where shell text, or a one-liner inside it, reads that variable.
+# What stands before a variable's name where shell text, a Makefile or a program reads that variable.
 _READS = (
-    r"(?:\$\{?[#!]?|\(\([^)\n]{0,200}?\b|\s-v\s+['\"]?|printenv(?: +\w+)* +"
+    r"(?:\$[{(]?[#!]?|\(\([^)\n]{0,200}?\b|\s-v\s+['\"]?|printenv(?: +\w+)* +"
     r"|(?i:env|environ)(?:\.get|\.fetch|::var)?\\?[.(\[{]+[\\'\"]*)"
 )
 

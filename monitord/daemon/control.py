@@ -70,18 +70,11 @@ class Control:
 
     @operation("daemon.handover")
     def handover(self, params: Params, caller: Caller) -> Json:
-        """For the daemon that takes this one's place. It gets what is held only in memory."""
+        """For the daemon that takes this one's place. The callers' environments reach it through the keeper."""
         self._check_standalone()
         self.reason = Restarting("The daemon is being replaced.", "Try again.")
         self.on_leave()
         self.leaving.set()
-        groups: dict[int, Json] = {}
-        for owner, env in self._core.environments.held.items():
-            if id(env) not in groups:
-                groups[id(env)] = {**encode_env(env), "owners": []}
-            groups[id(env)]["owners"].append(owner)
-        return {
-            "environments": list(groups.values()),
-            "own": encode_env(os.environ),
-            "backend": self._backend,
-        }
+        with suppress(OSError):
+            self._core.keeper.mend()
+        return {"own": encode_env(os.environ), "backend": self._backend}

@@ -99,10 +99,8 @@ def _open_core(paths: Paths, role: Role, inherited: Json) -> Core:
         config.on_mistake(mistake)
     else:
         restarts.keep_config(paths)
-    for group in inherited.pop("environments", ()):
-        env = decode_env(group["env"], group["rawEnv"])
-        for owner in group["owners"]:
-            core.environments.hold(owner, env)
+    for group in inherited.pop("environments", ()):  # From a daemon of version 0.1, which has no keeper.
+        core.environments.adopt(group["owners"], decode_env(group["env"], group["rawEnv"]))
     if not role.standby:
         restarts.ask_for_restart(core.keeper, paths, role.backend)
     for text in role.startup_notices(paths):

@@ -131,7 +131,7 @@ class Watch:
             elif (restart_at := monitor.record.restart_at or 0) > core.awake.now():
                 with core.timer.move_on_at(restart_at, awake=True):
                     await core.next_change(monitor.session_id)
-            elif core.holds.reason(monitor.session_id, self._spec.command, self.id):
+            elif core.holds.reason(monitor.session_id, self._spec.command, self.id, self._spec.cwd):
                 await core.next_change(monitor.session_id)
             else:
                 await self._restart(monitor)

@@ -1,10 +1,10 @@
 """A command under its wrapper, whether this daemon started it or an earlier one did."""
 
-import operator
 import os
 import shutil
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import anyio
@@ -87,7 +87,15 @@ class Child:
             undo.pop_all()
 
     @classmethod
-    def start(cls, folder: str, command: Command, spawner: Spawner, insist: Insist = operator.call) -> Child:
+    def start(
+        cls,
+        folder: str,
+        command: Command,
+        spawner: Spawner,
+        insist: Insist,
+        on_prepared: Callable[[], object],
+    ) -> Child:
+        """`on_prepared` is called once the folder is whole, and before anything can run."""
         command = launch.as_launched(command, os.path.basename(folder), spawner.home)
         with ExitStack() as undo:
             undo.callback(_delete, folder)
@@ -95,13 +103,17 @@ class Child:
             child = cls(folder)
             undo.callback(child.close)
             resize_pipe(child._bell, 4096)
+            on_prepared()
             launch.launch(folder, command, spawner)
             undo.pop_all()
         return child
 
     @classmethod
-    def attach(cls, folder: str) -> Child | None:
-        """Pick up the command in `folder`. None means that it never ran, or that someone has deleted its files."""
+    def attach(cls, folder: str, on_never_ran: Callable[[], object] = lambda: None) -> Child | None:
+        """Pick up the command in `folder`. None means that there is none, and the folder is then deleted.
+
+        Before that, `on_never_ran` is called if the folder shows that its command never started.
+        """
         if os.path.exists(f"{folder}/status"):
             with suppress(FileNotFoundError), ExitStack() as undo:
                 child = cls(folder)
@@ -111,8 +123,19 @@ class Child:
                 if child.running or child.wrapper:
                     undo.pop_all()
                     return child
+                if child.is_whole():
+                    on_never_ran()
         _delete(folder)
         return None
+
+    def is_whole(self) -> bool:
+        """False if someone has deleted files that the command needed, or that tell how it went."""
+        with suppress(FileNotFoundError):
+            names = set(os.listdir(self.folder))
+            return names >= {"status", "stdin"} and not names.isdisjoint(
+                ("command", "script")
+            )  # As in format 1.
+        return False
 
     def refresh(self) -> None:
         # The bell first: once that has no writer, the status file is final.
@@ -141,15 +164,14 @@ class Child:
         with anyio.move_on_after(within) as self._waiting:
             await anyio.wait_readable(self._bell)
 
-    def nudge(self) -> bool:
-        """Mend what would keep the command's end from being noticed. False if its folder has been deleted."""
+    def nudge(self) -> None:
+        """Mend what would keep the command's end from being noticed."""
         if self.running and not self.pid:
-            tree.send(tree.starting(self.name), signal.SIGCONT)
+            tree.send(tree.wrappers_of(self.name), signal.SIGCONT)
         elif self.wrapper and tree.is_wrapper(self.wrapper, self.name):
             tree.send([self.wrapper], signal.SIGCONT)
         elif self._waiting:  # On macOS, a FIFO whose last writer is killed wakes no reader.
             self._waiting.cancel()
-        return os.path.exists(f"{self.folder}/status")
 
     async def members(self) -> list[int]:
         return await tree.members(self.wrapper, self.name)

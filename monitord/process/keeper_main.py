@@ -82,6 +82,8 @@ def _restart(values: Values) -> int:
         quiet = os.open(os.devnull, os.O_RDWR)
         os.dup2(quiet, 0)
         os.dup2(quiet, 1)
+        if os.access(log := f"{_HOME}/daemon.stderr", os.W_OK):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_TRUNC), 2)
         os.execve(argv[0], argv, env)
     finally:
         os._exit(127)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -111,11 +112,26 @@ async def members(wrapper: int | None, job: str) -> list[int]:
     return await anyio.to_thread.run_sync(_scan, wrapper, job)
 
 
-def starting(job: str) -> list[int]:
+def wrappers_of(job: str) -> list[int]:
     """The wrapper and its fork, found without their pids. This looks at every process."""
     import psutil
 
     return [pid for pid in psutil.pids() if is_wrapper(pid, job)]
+
+
+def are_draining(pids: Iterable[int]) -> bool:
+    """Whether one of them reads a pipe that none of them writes to, and so has only a backlog left to pass on."""
+    inputs, written = set(), set()
+    for pid in pids if LINUX else ():
+        with suppress(*_GONE):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(*_GONE):
+                    if (target := os.readlink(link := f"/proc/{pid}/fd/{fd}")).startswith("pipe:"):
+                        if os.lstat(link).st_mode & stat.S_IWUSR:
+                            written.add(target)
+                        elif fd == "0":
+                            inputs.add(target)
+    return bool(inputs - written)
 
 
 def describe(pids: Iterable[int]) -> tuple[str, ...]:

@@ -40,9 +40,11 @@ while read -r MONITORD_LINE </proc/$$/task/$$/children; [ "$MONITORD_LINE" ]; do
 _COMMAND = "{shell} {folder}/command <{folder}/stdin >&4 2>&5 3>&- 4>&- 5>&- 6>&- 7>&- 8>&-"
 
 # Either way the command leads a process group, so that its own `kill 0` misses the wrapper. This one runs it in the
-# foreground, since a shell without job control has its background commands ignore SIGINT.
+# foreground, since a shell without job control has its background commands ignore SIGINT. The bell has no reader
+# while no daemon runs, hence the trap.
 _WITH_SETSID = """\
-(read -r MONITORD_PID MONITORD_LINE </proc/self/stat; echo $MONITORD_PID; echo >&3; exec {setsid} {command})
+(trap : PIPE; read -r MONITORD_PID MONITORD_LINE </proc/self/stat; echo $MONITORD_PID; echo >&3
+exec {setsid} {command})
 set -- $?"""
 # Job control goes off again so that `wait` ignores a stopped command.
 _WITH_JOB_CONTROL = """\

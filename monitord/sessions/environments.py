@@ -7,7 +7,8 @@ the variables that hold no secret, and the names of the rest, so that a daemon k
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ import orjson
 from monitord.environment import pack, storable_env, unpack, without_identity, worth_missing
 from monitord.masking import secrets_in
 from monitord.sessions.model import dump
+from monitord.storage.ledger import STORAGE_ERRORS
 
 if TYPE_CHECKING:
     from monitord.sessions.core import Core
@@ -48,6 +50,17 @@ class Environments:
         for (owner,) in self._core.ledger.all("SELECT owner FROM environments") if unpacked else ():
             if (key := kept.get(_OWNER + owner)) in unpacked and owner not in self.held:
                 self.hold(owner, unpacked[key])
+
+    def adopt(self, owners: Collection[str], env: Mapping[str, str]) -> None:
+        """Take an environment whose names the ledger lacks."""
+        ledger, unstored = self._core.ledger, dump(sorted(self._unstored(env)))
+        with suppress(*STORAGE_ERRORS), ledger.transaction():
+            ledger.execute_many(
+                "UPDATE environments SET variables = ?, unstored = ? WHERE owner = ?",
+                [(dump(self._stored(env)), unstored, owner) for owner in owners],
+            )
+        for owner in owners:
+            self.hold(owner, env)
 
     def hold(self, owner: str, env: Mapping[str, str]) -> None:
         keeper, clean = self._core.keeper, without_identity(env)

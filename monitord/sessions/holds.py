@@ -1,7 +1,8 @@
 """Holds back a command that would do the wrong thing if it ran now, until a person acts.
 
-There are two reasons. Its text uses a variable that a reboot has taken, so `${TARGET:-production}` would deploy to
-production. Or the state folder is a copy, so it would do the original's work a second time.
+There are two reasons. It, or a script that it names, uses a variable that a reboot has taken, so
+`${TARGET:-production}` would deploy to production. Or the state folder is a copy, so it would do the
+original's work a second time.
 """
 
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from monitord.environment import used_in
 from monitord.process.platform import boot_id
+from monitord.sessions.script_files import with_its_scripts
 from monitord.storage.config import signature
 
 if TYPE_CHECKING:
@@ -32,12 +34,17 @@ class Holds:
     def is_new_copy(self, component: str) -> bool:
         return self._core.copies.is_new(component)
 
-    def reason(self, session_id: str | None, script: str, owner: str | None = None) -> str | None:
-        """Why this shell text must not run now, or None. The session is `changed` when that may be over."""
+    def reason(
+        self, session_id: str | None, script: str, owner: str | None = None, cwd: str | None = None
+    ) -> str | None:
+        """Why this shell text must not run now, or None. The session is `changed` when that may be over.
+
+        `cwd` is where it runs, if that is not the session's directory.
+        """
         core = self._core
         if core.copies.holds(session_id):
             return "the state folder is a copy that nobody has resumed"
-        if not (script and (names := used_in(script, core.environments.lost(session_id, owner)))):
+        if not (names := self._lost_and_used(session_id, script, owner, cwd)):
             self._told.get(session_id or "", {}).pop(owner, None)
             return None
         why = f"it uses {_listed(names)}, which monitord no longer has, as after a reboot"
@@ -56,6 +63,16 @@ class Holds:
                 )
             self._told.setdefault(session_id, {})[owner] = text
         return why
+
+    def _lost_and_used(
+        self, session_id: str | None, script: str, owner: str | None, cwd: str | None
+    ) -> list[str]:
+        core = self._core
+        if not script or not (lost := core.environments.lost(session_id, owner)):
+            return []
+        cwd = cwd or (core.sessions.get(session_id).cwd if session_id else "/")
+        path = core.environments.for_command(session_id, owner).get("PATH")
+        return used_in(with_its_scripts(script, cwd, path), lost)
 
     def warnings(self, session_id: str) -> list[str]:
         return list(self._told.get(session_id, {}).values())

@@ -4,6 +4,7 @@ A job outlives the daemon: its plan and its progress are in the ledger, and its 
 """
 
 import errno
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,7 +22,7 @@ from monitord.process.launch import Command
 from monitord.process.lines import MAX_LINE
 from monitord.process.platform import boot_id
 from monitord.sessions.model import Json, new_id
-from monitord.sessions.output import Output, Progress, Reader, log_and_take
+from monitord.sessions.output import Mark, Output, Progress, Reader, log_and_take
 from monitord.storage.disk import Priority
 from monitord.storage.ledger import STORAGE_ERRORS
 
@@ -30,10 +31,9 @@ if TYPE_CHECKING:
 
 UNSWEPT = "job_turn"  # Starts the name of a turn's job, which has no `sweep`. Its folder alone then tells.
 NOTIFIER = "notify"  # Starts the key of a job that tells a person. On a full disk it goes before the others.
-_LATE_OUTPUT, _ALL_LATE_OUTPUT = (
-    1.0,
-    5.0,
-)  # How long output gets to arrive after the exit: since the last, and in all.
+# How long output gets to arrive after the exit: since the last of it, and in all. A filter's backlog has an end,
+# unlike what a server prints, so it gets longer.
+_LATE_OUTPUT, _BACKLOG = (1.0, 5.0), (5.0, 60.0)
 _START_POLL = 0.25
 _DELETED = "its files in the state folder were deleted"
 
@@ -117,12 +117,16 @@ class Job:
 
     def attach(self) -> bool:
         """Pick up the command. False if it never ran."""
-        self.child = self.child or Child.attach(self.folder)
+        self.child = self.child or Child.attach(self.folder, self._never_ran)
         return self.child is not None
+
+    def _never_ran(self) -> None:
+        if self.progress.launched:
+            self._note(launched=False, stdout=Mark(), stderr=Mark())
 
     def may_launch(self) -> bool:
         """Whether the command is wanted and surely never ran. A power cut may wipe the signs that it did."""
-        if self.attach() or self.progress.reason or self.progress.wrapper:
+        if self.attach() or self.progress.reason or self.progress.launched:
             return False
         return self.plan.boot == boot_id() and not self.core.copies.holds(self.plan.session_id)
 
@@ -131,7 +135,12 @@ class Job:
         disk = self.core.ledger.disk
         disk.leave_room(self.priority)
         insist = partial(disk.insist, priority=self.priority)
-        self.child = Child.start(self.folder, command, self.core.jobs.spawner, insist)
+        on_prepared = partial(self._note, launched=True)
+        try:
+            self.child = Child.start(self.folder, command, self.core.jobs.spawner, insist, on_prepared)
+        except BaseException:
+            self._never_ran()
+            raise
 
     async def started(self) -> int | None:
         """The command's pid, or None if its wrapper died first."""
@@ -140,10 +149,8 @@ class Job:
         while child.running and not child.pid:
             await child.changed(_START_POLL)  # On macOS, a wrapper that dies rings no bell.
             await self.core.persist(child.refresh)
-        if child.wrapper and not self.progress.wrapper:
-            with suppress(*STORAGE_ERRORS), self.core.ledger.transaction(sync=False):
-                self.save(replace(self.progress, wrapper=child.wrapper))
-                self._tell_of_unmet_limits(child.remarks.get("unmet"))
+        with suppress(*STORAGE_ERRORS):
+            self._tell_of_unmet_limits(child.remarks.get("unmet"))
         return child.pid
 
     def _tell_of_unmet_limits(self, unmet: str | None) -> None:
@@ -160,6 +167,7 @@ class Job:
         """Once `started` has returned: raise NeverRan if it is so, and let the next try launch the command."""
         if (child := self.child) and not child.wrapper and not self.progress.reason:
             self.child, self._drained = None, False
+            self._never_ran()
             child.release()
             child.remove()
             raise NeverRan(child.remarks.get("failed"))
@@ -191,9 +199,11 @@ class Job:
 
     def patrol(self) -> None:
         """Look after the command, in case someone has stopped its wrapper or deleted its folder."""
-        if self.child and not self.child.nudge() and not self.progress.reason:
-            self._note(reason="lost", cause=_DELETED)
-            self.interrupt()
+        if child := self.child:
+            child.nudge()
+            if not self.progress.reason and not os.path.exists(f"{self.folder}/status"):
+                self._note(reason="lost", cause=_DELETED)
+                self.interrupt()
 
     def postpone(self, seconds: float) -> None:
         """Move its deadline."""
@@ -245,10 +255,13 @@ class Job:
 
     async def _end_without_folder(self) -> bool:
         """End a command whose folder has been deleted. Returns whether there was one."""
-        if not self.progress.wrapper or self.plan.boot != boot_id():
+        if not self.progress.launched or self.plan.boot != boot_id():
             return False
-        await tree.end(self.progress.wrapper, self.plan.name, self.plan.grace)
-        tree.kill_wrapper(self.progress.wrapper, self.plan.name)
+        name = self.plan.name
+        wrappers = await anyio.to_thread.run_sync(tree.wrappers_of, name)
+        await tree.end(wrappers[0] if wrappers else None, name, self.plan.grace)
+        for wrapper in wrappers:
+            tree.kill_wrapper(wrapper, name)
         return True
 
     async def _end_tree(self, child: Child) -> tuple[str, ...]:
@@ -318,10 +331,14 @@ class Job:
         if not self.progress.reason:
             if child.running:
                 self._note(reason="timeout")
+            elif (
+                child.status != 0 and not child.is_whole()
+            ):  # The shell may have failed for want of those files.
+                self._note(reason="lost", cause=_DELETED)
             elif child.status is not None:
                 await self._await_late_output(child)
             elif child.wrapper and not child.found_ended:
-                self._note(cause="the shell that watched it was killed" if child.nudge() else _DELETED)
+                self._note(cause="the shell that watched it was killed")
         ends_all = self.plan.sweep or self.progress.reason or child.status is None
         survivors = await self._end_tree(child) if ends_all else ()
         with anyio.move_on_after(0 if survivors else 5):
@@ -336,12 +353,15 @@ class Job:
 
     async def _await_late_output(self, child: Child) -> None:
         """A filter such as `exec > >(tee log)` still has lines to pass on when the command itself has ended."""
-        spools, pause, arrived, quiet_at = child.spools.values(), 0.001, -1, 0.0
-        with anyio.move_on_after(_ALL_LATE_OUTPUT) as self._waiting:
-            while any(spool.writers for spool in spools) and await child.members():
+        spools, pause, arrived = child.spools.values(), 0.001, -1
+        ended_at = heard_at = anyio.current_time()
+        with anyio.CancelScope() as self._waiting:
+            while any(spool.writers for spool in spools) and (pids := await child.members()):
+                now = anyio.current_time()
                 if arrived != (arrived := sum(spool.end + spool.waiting() for spool in spools)):
-                    quiet_at = anyio.current_time() + _LATE_OUTPUT
-                elif anyio.current_time() >= quiet_at:
+                    heard_at = now
+                quiet, in_all = _BACKLOG if tree.are_draining(pids) else _LATE_OUTPUT
+                if now >= min(heard_at + quiet, ended_at + in_all):
                     break
                 await anyio.sleep(pause := min(pause * 2, 0.1))
         if self.plan.sweep and not self.progress.swept and (left := tree.describe(await child.members())):

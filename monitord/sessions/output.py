@@ -49,9 +49,7 @@ class Progress(msgspec.Struct, frozen=True):
     stderr: Mark = Mark()
     reason: str | None = None  # Why monitord is ending the job.
     memo: Json = {}  # The reader's own state at the marks. Replace it; never change it.
-    wrapper: int | None = (
-        None  # Its pid. That the command has run is then known even if its folder is deleted.
-    )
+    launched: bool = False  # The command may have run, which is then known even without its folder.
     cause: str | None = None  # As in `Ending`.
     swept: tuple[str, ...] = ()
 

@@ -47,6 +47,25 @@ def test_after_a_reboot_a_turn_that_uses_a_lost_variable_is_held(box, mend):
     assert len(held(box)) == 1
 
 
+@pytest.mark.parametrize(
+    ("command", "files", "is_held"),
+    [
+        ("./deploy", {"deploy": f"#!/bin/sh\n{DEPLOY}"}, True),
+        ("make deploy", {"Makefile": "deploy:\n\techo $(TARGET)"}, True),
+        ("npm run deploy", {"package.json": '{"scripts": {"deploy": "sh ci.sh"}}', "ci.sh": DEPLOY}, True),
+        ("cat app.log", {"app.log": DEPLOY}, False),
+    ],
+)
+def test_a_script_that_the_command_names_counts_too(box, command, files, is_held):
+    for name, text in files.items():
+        (box.cwd / name).write_text(text)
+    box.cli("sessions", "new", "--id", "s", "--exec", command, env={"TARGET": "staging"})
+    box.reboot()
+    box.client.send("s", "deploy")
+    assert held(box) if is_held else box.turns("s", 1)
+    assert bool(box.events("s", "turn.started")) != is_held
+
+
 def test_after_a_reboot_a_restarted_command_that_uses_a_lost_variable_is_held(box):
     box.client.new_session("s")
     start = ("sessions", "monitor", "start", "s", "--persistent", "--restart", "--command")

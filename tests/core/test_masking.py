@@ -50,9 +50,7 @@ def test_no_secret_in_a_failed_turns_output_reaches_a_notice(one_box):
 @pytest.mark.parametrize(
     "text",
     [
-        *(
-            f"x {prefix}{TAIL} y"
-            for prefix in ("ghp_", "github_pat_", "glpat-", "xoxb-", "sk-ant-api03-")),
+        *(f"x {prefix}{TAIL} y" for prefix in ("ghp_", "github_pat_", "glpat-", "xoxb-", "sk-ant-api03-")),
         *(f"x {prefix}{TAIL} y" for prefix in ("sk-", "AIza")),
         *(
             f"x {prefix}{TAIL} y"

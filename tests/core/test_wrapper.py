@@ -1,6 +1,7 @@
 """The wrapper keeps a command's output and exit code, and the command behaves as it does outside."""
 
 import fcntl
+import operator
 import os
 import re
 import resource
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import termios
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
@@ -16,8 +18,9 @@ import psutil
 import pytest
 
 from monitord import AsyncClient, Refused, open_host, programs
-from monitord.process import child, tree, unattended
+from monitord.process import child, launch, tree, unattended
 from monitord.process.platform import LINUX
+from monitord.process.spawner import Spawner
 from tests.harness import BIN, alive, eventually, until
 
 WAIT = "until [ -e go ]; do sleep 0.05; done"
@@ -57,7 +60,7 @@ def test_ending_processes_by_a_word_spares_monitord(one_box, tmp_path_factory):
     done = subprocess.run(
         [*namespace, "sh"], input=story, env=env, cwd=one_box.cwd, capture_output=True, text=True
     )
-    assert done.stdout.split() == ["state", "exited", "exit", "code", "7"], done
+    assert done.stdout.split() == ["state:", "exited", "exit", "code:", "7"], done
 
 
 @pytest.mark.parametrize("name", ["TERM", "HUP", "INT", "QUIT", "USR1", "ALRM", "STOP"])
@@ -70,6 +73,19 @@ def test_a_killed_wrapper_ends_its_monitor_with_the_cause(one_box, s):
     monitor = one_box.watch(s, "sleep 0.2; kill -9 $PPID; sleep 300", on_exit=True)
     assert monitor["state"] == "lost" and not alive(monitor["pid"])
     assert "the shell that watched it was killed" in follow_up(one_box)
+
+
+def test_a_command_starts_although_its_daemon_has_just_died(one_box):
+    """The spawner gets to the request only once the daemon, and so the bell's reader, has gone."""
+    folder, spawner = str(one_box.root / "jobs/job_1"), Spawner(str(one_box.root))
+    command = launch.Command("echo ran > ran", str(one_box.cwd), one_box.env)
+    child.Child.start(folder, command, spawner, operator.call, lambda: None).close()
+    until(lambda: len(Path(folder, "status").read_text().split()) == 3)
+    found = child.Child.attach(folder)
+    found.close()
+    found.remove()
+    spawner.close()
+    assert found.status == 0 and (one_box.cwd / "ran").exists()
 
 
 def test_a_stopped_spawner_still_starts_commands(one_box, s):
