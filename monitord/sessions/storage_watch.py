@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from monitord.sessions.core import Core
 
 _EVERY = 3.0
-_REBUILT_AT_START = 1 << 30  # Callers wait for a start, and give up after a minute.
+_REBUILT_AT_START = 512 << 20  # Callers wait for a start, and give up after a minute.
 
 
 class StorageWatch:
