@@ -125,7 +125,7 @@ def test_a_failing_triage_that_notify_feeds_is_braked(one_box):
     box.client.send("triage", "go")
     until(lambda: box.events("triage", "turn.started")[3:] or braked(box, "triage"))
     assert [event["origin"] for event in box.events("triage", "turn.started")] == ["user", "send", "send"]
-    assert "not a person's approval" in box.events("triage", "turn.started")[-1]["prompt"]
+    assert "automatic message, not a person's approval" in box.events("triage", "turn.started")[-1]["prompt"]
 
 
 def braked(box, session):
