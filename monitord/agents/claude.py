@@ -159,7 +159,7 @@ class Claude(Agent):
         *("CLAUDE_CODE_SSE_PORT", "CLAUDE_EFFORT", "CLAUDE_PLUGIN_ROOT", "CLAUDE_PROJECT_DIR", "AI_AGENT"),
     )
 
-    patience = MappingProxyType({"CLAUDE_CODE_MCP_STARTUP_WAIT_MS": "10000"})
+    patience = MappingProxyType({"CLAUDE_CODE_MCP_STARTUP_WAIT_MS": "30000"})
     recorded_options = MappingProxyType({"--permission-mode": "1", "--dangerously-skip-permissions": "0"})
 
     def __init__(self) -> None:

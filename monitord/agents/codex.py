@@ -51,7 +51,7 @@ _TOOLS_OFF = (
     *("image_generation", "browser_use", "computer_use", "sleep_tool", "memories"),
 )
 _POLICY = "shell_environment_policy"
-_WAIT_FOR_MCP = "--config=mcp_optional_startup_grace_ms=10000"
+_WAIT_FOR_MCP = "--config=mcp_optional_startup_grace_ms=30000"
 _PASSING = (
     r"(?i)usage limit|rate limit|quota|at capacity|high demand|overloaded|disconnected|connection|timed out"
     r"|sending request|missing environment variable|log ?in|sign ?in|access token|active writer"

@@ -190,6 +190,8 @@ class Rig:
             "claude": [
                 "env",
                 "MCP_CONNECTION_NONBLOCKING=false",
+                "CLAUDE_CODE_MCP_STARTUP_WAIT_MS=60000",
+                "MCP_TIMEOUT=60000",
                 "claude",
                 "-p",
                 "--output-format",
