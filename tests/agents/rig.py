@@ -210,9 +210,10 @@ class Rig:
         return Terminal(self, f"t{self._terminals}", agent, args, trust_hooks)
 
     def processes(self, word=""):
-        """Those with this rig's HOME, daemons included, and `word` in their command line."""
+        """Those with this rig's HOME or state folder, and `word` in their command line."""
         found = psutil.process_iter(["environ", "cmdline"], ad_value={})
-        ours = [each for each in found if each.info["environ"].get("HOME") == str(self.home)]
+        marks = {("HOME", str(self.home)), ("MONITORD_HOME", str(self.state))}
+        ours = [each for each in found if not marks.isdisjoint(each.info["environ"].items())]
         return [each for each in ours if word in " ".join(each.info["cmdline"])]
 
     def kill(self, word=""):

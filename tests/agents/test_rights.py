@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.agents.mock_model import Say, Shell
+from tests.agents.mock_model import Call, Say, Shell
 from tests.agents.rig import KEY, needs_agents, until
 
 pytestmark = needs_agents
@@ -78,6 +78,8 @@ def test_a_new_codex_session_that_the_person_narrowed(rig):
 
 def test_claude_narrowed_after_its_last_turn(rig):
     terminal = first_turn(rig, "claude", "--permission-mode", "acceptEdits")
+    write = Call("Write", {"file_path": str(rig.project / "inside"), "content": "x"})
+    rig.model.on("the bell", write, Say("heard it"))
     terminal.keys("BTab")
     terminal.wait_for("plan mode on")
     terminal.close()
