@@ -1,12 +1,19 @@
 """`monitord sessions goal …`"""
 
-from monitord.cli.command import SESSION, Command, arg
+from monitord.cli.command import SESSION, Command, arg, flag
 from monitord.cli.render import fields, table, when
 from monitord.text import one_line
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+
+def sandbox_text(it: dict[str, Any]) -> str | None:
+    """For anything that has `sandbox` and `noSandbox`."""
+    if not (sandbox := it.get("sandbox")):
+        return "none, by --no-sandbox" if it.get("noSandbox") else None
+    return f"writes in {', '.join(sandbox['writable']) or 'no folder'}; {'' if sandbox['network'] else 'no '}network"
 
 
 def _show(goal: dict[str, Any] | None) -> str:
@@ -18,6 +25,7 @@ def _show(goal: dict[str, Any] | None) -> str:
             "goal": goal["condition"],
             "session": goal["sessionId"],
             "check": goal["check"],
+            "sandbox": sandbox_text(goal),
             "judged by": None if goal["check"] else evaluator or "a model",
             "evaluated": f"{goal['turnsEvaluated']} of at most {goal['maxTurns']} times",
             "expires": when(goal["expiresAt"]),
@@ -52,6 +60,7 @@ COMMANDS = [
             arg("--max-turns", "give up after this many evaluations (default: 20)", "N", type=int),
             arg("--expires-at", "give up at this time (default: in 7 days)", "TIME"),
             arg("--cwd", "the directory that the check runs in (default: this one)", "DIR"),
+            flag("--no-sandbox", "run the check or the judge command outside the agent's sandbox"),
         ],
         show=_show,
     ),

@@ -27,6 +27,7 @@ class RunnerOptions(TypedDict, total=False):
     agent_arg: Sequence[str]
     max_turns_per_hour: int
     turn_timeout: Duration
+    no_sandbox: bool
 
 
 class ScheduleOptions(RunnerOptions, total=False):
@@ -106,6 +107,7 @@ class Methods:
         agent_arg: Sequence[str] = (),
         max_turns_per_hour: int | None = None,
         turn_timeout: Duration | None = None,
+        no_sandbox: bool = False,
     ) -> Session: ...
 
     @method("sessions.list")
@@ -187,6 +189,7 @@ class Methods:
         kill_after: Duration | None = None,
         no_line_buffer: bool = False,
         deliver_to: str | None = None,
+        no_sandbox: bool = False,
     ) -> Monitor: ...
 
     @method("sessions.monitor.list")
@@ -213,6 +216,7 @@ class Methods:
         max_turns: int | None = None,
         expires_at: Time | None = None,
         cwd: Path | None = None,
+        no_sandbox: bool = False,
     ) -> Goal: ...
 
     @method("sessions.goal.show")

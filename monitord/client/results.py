@@ -12,6 +12,11 @@ class Wait(TypedDict):
     at: str | None
 
 
+class Sandbox(TypedDict):
+    writable: list[str]
+    network: bool
+
+
 class Session(TypedDict):
     id: str
     runner: str
@@ -72,6 +77,8 @@ class Monitor(TypedDict):
     deliverTo: str
     restarts: int
     restartAt: str | None
+    noSandbox: bool
+    sandbox: NotRequired[Sandbox | None]
     hints: NotRequired[list[str]]
     warnings: NotRequired[list[str]]
 
@@ -89,6 +96,8 @@ class Goal(TypedDict):
     lastReason: str | None
     error: str | None
     createdAt: str
+    noSandbox: bool
+    sandbox: NotRequired[Sandbox | None]
     next: NotRequired[str]
     nextAt: NotRequired[str | None]
     replaced: NotRequired[str | None]

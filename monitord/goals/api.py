@@ -6,10 +6,12 @@ import orjson
 from msgspec import Meta
 
 from monitord.clock import iso_or_none
+from monitord.goals import evaluators
 from monitord.goals.model import Goal
 from monitord.goals.part import Goals
 from monitord.sessions import outlook
 from monitord.sessions.caller import Caller
+from monitord.sessions.confinement import NoSandbox
 from monitord.sessions.model import Json
 from monitord.sessions.operations import ForSession, ToolParams, operation, tool
 
@@ -24,6 +26,7 @@ class Set(ForSession, frozen=True):
     max_turns: Count | None = None
     expires_at: str | None = None
     cwd: str | None = None
+    no_sandbox: bool = False
 
 
 class Verdicts(ForSession, frozen=True):
@@ -44,6 +47,7 @@ class SetTool(ToolParams, frozen=True):
     expires_at: Annotated[
         str | None, Meta(description="Give up at this ISO 8601 time. Default: in 7 days.")
     ] = None
+    no_sandbox: NoSandbox = False
 
 
 class GoalApi:
@@ -52,7 +56,9 @@ class GoalApi:
 
     def _shown(self, goal: Goal) -> Json:
         step, at = self._goals.next_step(goal)
-        return {**goal.shown(), "next": step, "nextAt": iso_or_none(at)}
+        confinement = evaluators.confinement(self._core, goal)
+        sandbox = confinement and confinement.to_json()
+        return {**goal.shown(self._core.awake), "sandbox": sandbox, "next": step, "nextAt": iso_or_none(at)}
 
     @operation("sessions.goal.set")
     def set(self, params: Set, caller: Caller) -> Json:
@@ -72,8 +78,11 @@ class GoalApi:
             cwd=caller.directory(params.cwd, session.cwd) if params.check else None,
             # A session's own environment is refreshed when it calls again, which a copy would miss.
             env=None if own and own.id == session.id else caller.env,
+            no_sandbox=params.no_sandbox,
         )
         warnings = outlook.warnings(core, session, caller)
+        if confinement := evaluators.confinement(core, goal):
+            warnings += confinement.warnings()
         return {**self._shown(goal), "replaced": old and old.condition, "warnings": warnings}
 
     @operation("sessions.goal.show")
@@ -85,7 +94,7 @@ class GoalApi:
     def clear(self, params: ForSession, caller: Caller) -> Json | None:
         """Returns the goal that was cleared. It may just have been met, so having none is no error."""
         goal = self._goals.clear(self._core.sessions.controlled(params.session, caller).id)
-        return goal.shown() if goal else None
+        return goal.shown(self._core.awake) if goal else None
 
     @operation("sessions.goal.verdicts")
     def verdicts(self, params: Verdicts, caller: Caller) -> list[orjson.Fragment]:
@@ -102,8 +111,8 @@ class GoalApi:
 
         After each turn the goal is evaluated, and while it is unmet you get another turn with the reason.
         Give `check` whenever a command can decide, because waiting on a pending check costs no turn. To stay
-        with a pull request until CI passes, use the check `monitord pr-checks NUMBER`. Without a check, a model
-        judges from your last reply and tool results. End your turn once you only have to wait.
+        with a pull request until CI passes, use the check `monitord pr-checks NUMBER`. A check runs in your sandbox.
+        Without one, a model judges from your last reply and tool results. End your turn once you only have to wait.
         """
         request = Set(
             session="self",
@@ -111,6 +120,7 @@ class GoalApi:
             check=params.check,
             max_turns=params.max_turns,
             expires_at=params.expires_at,
+            no_sandbox=params.no_sandbox,
         )
         return self.set(request, caller)
 

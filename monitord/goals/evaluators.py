@@ -11,6 +11,7 @@ from monitord.goals import verdicts, wording
 from monitord.goals.model import Goal
 from monitord.goals.rules import Broken, Verdict
 from monitord.process.launch import Command
+from monitord.sessions.confinement import Confinement
 from monitord.sessions.core import Core
 from monitord.sessions.job import Ending
 from monitord.sessions.model import Json, Session
@@ -47,11 +48,30 @@ def can_judge(core: Core, session: Session) -> bool:
     return bool(core.config.current.judge) or isinstance(core.runners.get(session.runner), Judge)
 
 
+def confinement(core: Core, goal: Goal) -> Confinement | None:
+    """That of the goal's shell command, if it has one. A judge runs in the project too, but has to reach a model."""
+    if goal.evaluator or not (script := _script(core, goal)):
+        return None
+    session = core.sessions.get(goal.session_id)
+    return Confinement(core, session, script, no_sandbox=goal.no_sandbox, needs_network=not goal.check)
+
+
+def _script(core: Core, goal: Goal) -> str:
+    return "" if goal.evaluator else goal.check or core.config.current.judge or ""
+
+
+def hold_reason(core: Core, goal: Goal) -> str | None:
+    """Why the goal cannot be evaluated until a person acts. A command that has started is past holding."""
+    job = core.jobs.known.get(goal.id)
+    started = job and not job.may_launch()
+    return core.holds.reason(goal.session_id, "" if started else _script(core, goal), goal.id, goal.cwd)
+
+
 async def evaluate(core: Core, goal: Goal) -> tuple[Verdict | Broken, Json]:
     """The result and its evidence. The job that this may leave has the goal's id as its key."""
+    await _await_release(core, goal)
     if goal.check:
-        command = Command(goal.check, goal.cwd, _env(core, goal, goal.id))
-        ending = await _run(core, goal, command, tail=verdicts.MAX_REASON)
+        ending = await _run(core, goal, partial(_command, core, goal, goal.cwd), tail=verdicts.MAX_REASON)
         shown = {
             "check": goal.check,
             "exitCode": ending.status,
@@ -65,20 +85,33 @@ async def evaluate(core: Core, goal: Goal) -> tuple[Verdict | Broken, Json]:
     return await _judge(core, goal, goal.evidence), goal.evidence
 
 
-def _env(core: Core, goal: Goal, owner: str | None) -> dict[str, str]:
-    return {**core.environments.for_command(goal.session_id, owner), "MONITORD_GOAL_ID": goal.id}
+async def _await_release(core: Core, goal: Goal) -> None:
+    while hold_reason(core, goal):
+        await core.next_change(goal.session_id)
 
 
-async def _run(core: Core, goal: Goal, command: Command, *, tail: int = _ANSWER) -> Ending:
+def _env(core: Core, goal: Goal) -> dict[str, str]:
+    return {**core.environments.for_command(goal.session_id, goal.id), "MONITORD_GOAL_ID": goal.id}
+
+
+def _command(core: Core, goal: Goal, cwd: str, stdin: bytes = b"") -> Command:
+    command = Command(_script(core, goal), cwd, _env(core, goal), stdin)
+    return confined.apply(command) if (confined := confinement(core, goal)) else command
+
+
+async def _run(
+    core: Core, goal: Goal, command: Command | Callable[[], Command], *, tail: int = _ANSWER
+) -> Ending:
     while (ending := await core.jobs.run(goal.id, command, timeout=verdicts.TIMEOUT, tail=tail)).unseen:
         core.jobs.finish(goal.id)  # A reboot took it, which says nothing against the evaluator.
+        await _await_release(core, goal)
     return ending
 
 
 async def _call(core: Core, name: str, evidence: Json) -> Verdict | Broken:
     if not (function := core.evaluators.get(name)):
         return Broken(f"this daemon has no evaluator {name!r}")
-    with core.timer.move_on_at(core.clock.now() + verdicts.TIMEOUT):
+    with core.timer.move_on_after(verdicts.TIMEOUT):
         try:
             # It gets a copy, so that what is recorded is what it was given.
             return verdicts.of_value(await call_users(function, msgspec.to_builtins(evidence)))
@@ -89,11 +122,10 @@ async def _call(core: Core, name: str, evidence: Json) -> Verdict | Broken:
 
 async def _judge(core: Core, goal: Goal, evidence: Json) -> Verdict | Broken:
     session = core.sessions.get(goal.session_id)
-    env, runner = _env(core, goal, None), core.runners.get(session.runner)
-    if script := core.config.current.judge:
-        ending = await _run(
-            core, goal, Command(script, session.cwd, env, msgspec.json.encode(evidence) + b"\n")
-        )
+    runner = core.runners.get(session.runner)
+    if core.config.current.judge:
+        stdin = msgspec.json.encode(evidence) + b"\n"
+        ending = await _run(core, goal, partial(_command, core, goal, session.cwd, stdin))
         return (
             verdicts.failure(ending) if ending.reason or ending.status else verdicts.of_judge(ending.stdout)
         )
@@ -103,7 +135,7 @@ async def _judge(core: Core, goal: Goal, evidence: Json) -> Verdict | Broken:
         answer = await runner.judge(
             session,
             partial(_run, core, goal),
-            env=env,
+            env=_env(core, goal),
             instructions=wording.INSTRUCTIONS,
             question=wording.question(evidence),
             schema=wording.SCHEMA,

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from monitord.awake import AwakeClock
 from monitord.clock import iso
 from monitord.goals.rules import Progress
 from monitord.sessions.model import Json, dump
@@ -55,14 +56,17 @@ class Goal(msgspec.Struct, kw_only=True):
     judged: str | None = None  # The digest of the evidence behind the last verdict.
     error: str | None = None  # Why the last evaluation gave no verdict.
     turn_error: str | None = None  # What went wrong in the goal's last turn.
+    no_sandbox: bool = False
 
     @classmethod
     def find(cls, ledger: Ledger, session_id: str) -> Goal | None:
         stored = ledger.value("SELECT goal FROM goals WHERE session_id = ?", session_id)
         return msgspec.json.decode(stored, type=cls) if stored else None
 
-    def save(self, ledger: Ledger) -> None:
-        ledger.execute("REPLACE INTO goals VALUES (?, ?, ?)", self.session_id, dump(self), dump(self.shown()))
+    def save(self, ledger: Ledger, awake: AwakeClock) -> None:
+        ledger.execute(
+            "REPLACE INTO goals VALUES (?, ?, ?)", self.session_id, dump(self), dump(self.shown(awake))
+        )
 
     @property
     def kind(self) -> str:
@@ -72,7 +76,15 @@ class Goal(msgspec.Struct, kw_only=True):
     def last_reason(self) -> str | None:
         return self.progress.last.reason if self.progress.last else None
 
-    def shown(self) -> Json:
+    def expiry(self, awake: AwakeClock) -> float:
+        """By the wall clock."""
+        return (
+            awake.to_wall(self.progress.expires_at)
+            if self.progress.expires_awake
+            else self.progress.expires_at
+        )
+
+    def shown(self, awake: AwakeClock) -> Json:
         progress = self.progress
         return {
             "id": self.id,
@@ -80,9 +92,10 @@ class Goal(msgspec.Struct, kw_only=True):
             "condition": self.condition,
             "check": self.check,
             "evaluator": self.evaluator,
+            "noSandbox": self.no_sandbox,
             "maxTurns": progress.max_turns,
             "turnsEvaluated": progress.turns_evaluated,
-            "expiresAt": iso(progress.expires_at),
+            "expiresAt": iso(self.expiry(awake)),
             "lastVerdict": progress.last and progress.last.verdict,
             "lastReason": self.last_reason,
             "error": self.error,

@@ -9,10 +9,12 @@ The rules:
 - A check that says `pending` is polled for free. A judge that says so is not asked again: a turn has to
   bring it new evidence.
 - An evaluator that breaks is retried, and costs nothing.
+- `now` and `due` are awake time, so a sleep or a change of the clock neither skips nor stretches a pause.
 
 So a goal always waits for a turn, a message, a monitor, an evaluation or its own `due` time.
 """
 
+from math import inf
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -82,6 +84,7 @@ class Progress(Struct, frozen=True):
     pendings: int = 0
     breaks: int = 0
     failed_turns: int = 0
+    expires_awake: bool = False  # `expires_at` is the end of a timeout, in awake time, and no time of day.
 
 
 class Situation(NamedTuple):
@@ -91,18 +94,21 @@ class Situation(NamedTuple):
     queued: bool = False
     timed_monitor: bool = False  # Only monitors with a trigger count.
     persistent_monitor: bool = False
+    expired: bool = False
 
 
 Action = Literal["evaluate", "queue_turn"] | Ending | None
 
 
-def begin(*, polled: bool, max_turns: int, expires_at: float, now: float) -> Progress:
-    return Progress(polled, max_turns, expires_at, step="evaluate", due=now + FIRST_LOOK)
+def begin(
+    *, polled: bool, max_turns: int, expires_at: float, now: float, expires_awake: bool = False
+) -> Progress:
+    return Progress(polled, max_turns, expires_at, "evaluate", now + FIRST_LOOK, expires_awake=expires_awake)
 
 
 def advance(goal: Progress, session: Situation, now: float) -> tuple[Progress, Action]:
     """What to do now. Call it whenever the goal or its session changes, and at `next_due`."""
-    if now >= goal.expires_at:
+    if session.expired:
         return goal, "expired"
     if goal.step == "evaluating":
         return goal, None
@@ -129,10 +135,10 @@ def _held(goal: Progress, session: Situation) -> bool:
 
 
 def next_due(goal: Progress, session: Situation) -> float:
-    """When `advance` has something to do, if nothing changes before."""
+    """When `advance` has something to do, if nothing changes and the goal does not expire before."""
     if session.in_turn or goal.step in ("evaluating", "held"):
-        return goal.expires_at
-    return min(goal.due, goal.expires_at)
+        return inf
+    return goal.due
 
 
 def turn_ended(goal: Progress, turn_id: str, *, own: bool, failed: bool) -> Progress:

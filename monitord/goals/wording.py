@@ -40,7 +40,7 @@ def question(evidence: Json) -> str:
     return f"Condition:\n{evidence['condition']}\n\nEvidence:\n{msgspec.json.encode(facts).decode()}\n"
 
 
-def message(goal: Goal) -> str:
+def message(goal: Goal, sandbox_note: str | None = None) -> str:
     """The text of a turn that the goal asks for."""
     progress = goal.progress
     assert progress.last
@@ -58,6 +58,7 @@ def message(goal: Goal) -> str:
         closing = "It is checked again when this turn ends, so you need not wait for the result yourself."
     source = f"The check `{one_line(goal.check)}`" if goal.check else f"The {goal.kind}"
     parts = [opening, f"Goal: {goal.condition}", f"{source} said:\n{fence(progress.last.reason)}"]
+    parts += [sandbox_note] if sandbox_note and goal.check else []
     return "\n\n".join([*parts, f"{closing} The goal has {left} left."])
 
 
@@ -65,12 +66,15 @@ def _subject(goal: Goal) -> str:
     return f"goal of session {goal.session_id} ({one_line(goal.condition)})"
 
 
-def ended(goal: Goal, reason: Ending) -> str:
+def ended(goal: Goal, reason: Ending, expiry: float, cause: str | None = None) -> str:
+    """`cause` is an error of monitord's own that ended it."""
     progress = goal.progress
+    if cause:
+        return f"The {_subject(goal)} was given up, because {cause.rstrip('.')}. Mend that, and set it again."
     how = {
         "met": "is met",
         "max_turns": f"was given up, unmet, after {plural(progress.turns_evaluated, 'evaluation')}",
-        "expired": f"expired, unmet, at {iso(progress.expires_at)}",
+        "expired": f"expired, unmet, at {iso(expiry)}",
         "error": f"was given up after {FAILED_TURNS} turns in a row went wrong; in the last, {goal.turn_error}",
     }[reason]
     if goal.error:
@@ -79,11 +83,12 @@ def ended(goal: Goal, reason: Ending) -> str:
     return f"The {_subject(goal)} {how}.{said}"
 
 
-def broken(goal: Goal) -> str:
+def broken(goal: Goal, sandbox_note: str | None = None) -> str:
     return (
         f"The {goal.kind} for the {_subject(goal)} gave no verdict: {(goal.error or '').rstrip('.')}."
         " It is retried, and no turn is spent meanwhile."
         f" Mend it, or run `monitord sessions goal clear {goal.session_id}`."
+        + (f" {sandbox_note}" if sandbox_note else "")
     )
 
 

@@ -14,7 +14,7 @@ import msgspec
 
 from monitord import programs
 from monitord.errors import Refused
-from monitord.process import sandbox_linux, sandbox_macos
+from monitord.process import sandbox_linux, sandbox_macos, unattended
 from monitord.process.launch import Command
 from monitord.process.sandbox_paths import access, rules_for
 from monitord.text import one_line
@@ -49,8 +49,8 @@ def confine(command: Command, sandbox: Sandbox) -> Command:
         plan = system.plan(rules, network=sandbox.network, system_access=sandbox.system_access)
     except Refused as refusal:
         return cannot_run(command, f"{refusal.cause} {refusal.fix}")
-    plan |= {"shell": _shell(), "script": os.fsencode(command.script), "carried": _CARRIED}
-    own = dict(command.env)
+    inner, own = unattended.past_protected_shells(command.script, unattended.without_editor(command.env))
+    plan |= {"shell": _shell(), "script": os.fsencode(inner), "carried": _CARRIED}
     if system is sandbox_linux and access(rules, os.path.realpath(own.get("TMPDIR") or "/tmp")) != "write":
         own["TMPDIR"] = "/dev/shm"  # The sandbox's own, which ends with it.
     # The shells that start the supervisor are not confined, so BASH_ENV, LD_PRELOAD and the like must not reach
@@ -60,6 +60,7 @@ def confine(command: Command, sandbox: Sandbox) -> Command:
         **_for_the_job(command),
         "PATH": programs.system_path(),
         "LC_ALL": "C",
+        "EDITOR": "false",  # So that starting the job leaves the choice of editor as it was made above.
     }
     start = shlex.join([_PYTHON, "-I", "-S", "-c", _LOADER, "monitord-sandbox"])
     script = f"exec {start} 3<<'END'\n{_SUPERVISOR}\nmain({plan!a})\nEND"

@@ -55,7 +55,9 @@ def _environment(prefix: str) -> dict[str, str]:
     """The command's own variables, and those that were added as its job started."""
     added = {name: value for name, value in os.environ.items() if not name.startswith(prefix)}
     own = {name.removeprefix(prefix): value for name, value in os.environ.items() if name not in added}
-    env = {name: value for name, value in added.items() if name not in ("PATH", "LC_ALL", "_")} | own
+    env = {
+        name: value for name, value in added.items() if name not in ("PATH", "LC_ALL", "EDITOR", "_")
+    } | own
     env |= {name: added[name] for name in ("PWD", "MONITORD_JOB") if name in added}
     return env | {name: f"{own[name]}:{added[name]}" for name in _LISTS if name in own and name in added}
 
@@ -142,10 +144,12 @@ def _remove_placeholders(held: dict[str, int]) -> None:
     for path, fd in held.items():
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fsencode(path) not in mounted:
+            if os.listdir(fd):
+                os.chmod(fd, stat.S_IRWXU)  # Somebody has put files in it, so it is theirs now.
+            elif os.fsencode(path) not in mounted:
                 os.rmdir(path)
         except OSError:
-            pass  # It is in use, or somebody has put files in it.
+            pass  # Another sandbox still uses it.
         os.close(fd)
 
 

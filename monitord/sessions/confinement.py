@@ -9,16 +9,17 @@ A person approves such a command once, but the agent can then edit what it runs.
 - A command that is `monitord pr-checks` and nothing else is monitord's own, and runs outside for gh's login.
 """
 
-import os
 import re
 import shlex
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 import monitord
 from monitord import programs
+from monitord.interpreter import python_argv
 from monitord.paths import make_folder
 from monitord.process.launch import Command
 from monitord.process.sandbox import Sandbox, check_available, confine
@@ -28,6 +29,11 @@ from monitord.text import one_line, printable
 
 if TYPE_CHECKING:
     from monitord.sessions.core import Core
+
+# The parameter of an MCP tool. Only a tool that `runs_commands` may have it, as no other asks the person.
+NoSandbox = Annotated[
+    bool, Meta(description="Run the command outside your sandbox. Only if it failed for lack of a right.")
+]
 
 _MAKER_CONFINED = "makerConfined"  # In a session's options. It outlasts the maker.
 
@@ -46,12 +52,6 @@ _FOR_GH = re.compile(
     r"GH_|GITHUB_|MONITORD_|XDG_|SSL_CERT_|LC_|(HOME|USER|LOGNAME|LANG|TZ|DBUS_SESSION_BUS_ADDRESS)$"
     r"|(?i:(https?|all|no)_proxy$)"
 )
-# gh runs git, in a repository that the agent may have made. Git then fetches nothing and starts no helper.
-_INERT_GIT = {
-    "GIT_ALLOW_PROTOCOL": "none",
-    "GIT_NO_LAZY_FETCH": "1",
-    "GIT_CONFIG_PARAMETERS": "'core.fsmonitor=false' 'core.hooksPath=/dev/null' 'log.showSignature=false'",
-}
 
 
 def sandbox_of(core: Core, session: Session | None) -> Sandbox | None:
@@ -98,9 +98,14 @@ class Confinement:
 
     def check(self) -> list[str]:
         """Call when the command is set. Raises Refused if it cannot be confined here, and returns any warnings."""
+        if self.sandbox:
+            check_available()
+        return self.warnings()
+
+    def warnings(self) -> list[str]:
+        """What the command's text says that it needs, and will not have."""
         if not self.sandbox:
             return []
-        check_available()
         lacks = []
         if not self.sandbox.network and (found := _NAMES_CLIENT.search(self._script)):
             lacks.append(f"has no network for {found[1]}, because it also runs other programs")
@@ -117,14 +122,16 @@ class Confinement:
             return command
         if self._own_arguments:
             env = {name: value for name, value in command.env.items() if _FOR_GH.match(name)}
-            script = f"exec {_own_monitord()} {shlex.join(self._own_arguments)}"
+            script = "exec " + shlex.join([*python_argv(), *self._own_arguments])
             return command._replace(script=script, env=env | self._trusted(command))
         assert self.sandbox
         if self.sandbox.network != self._agents.network:
             env = {name: value for name, value in command.env.items() if not _LOADS_CODE.match(name)}
             command = command._replace(env=env | self._trusted(command))
         if self._is_plain:
-            command = command._replace(script=f'monitord() {{ {_own_monitord()} "$@"; }}; {command.script}')
+            command = command._replace(
+                script=f'monitord() {{ {shlex.join(python_argv())} "$@"; }}; {command.script}'
+            )
         # The state folder may lie in a writable one, and a FIFO takes writes even on a read-only mount.
         paths = self._core.paths
         make_folder(jobs := paths.join("jobs"))
@@ -134,7 +141,7 @@ class Confinement:
     def _trusted(self, command: Command) -> dict[str, str]:
         assert self._agents
         writable = [*self._agents.writable, *programs.project_folders(command.cwd, command.env.get("HOME"))]
-        return {**_INERT_GIT, "PATH": programs.trusted_path(command.env.get("PATH"), writable)}
+        return {**programs.INERT_GIT, "PATH": programs.trusted_path(command.env.get("PATH"), writable)}
 
     def to_json(self) -> Json | None:
         """The `sandbox` field of a `show`."""
@@ -158,22 +165,10 @@ class Confinement:
         )
 
 
-def _import_path() -> list[str]:
-    """Where this daemon's code comes from, without the folder that it was started in or from."""
-    package = os.path.dirname(os.path.dirname(os.path.abspath(monitord.__file__)))
-    return [*filter(os.path.isabs, sys.path[0 if sys.flags.safe_path else 1 :]), package]
-
-
-def _own_monitord() -> str:
-    """Shell text that runs this monitord, whatever the PATH, the directory and the PYTHON variables are."""
-    code = f"import sys; sys.path[:] = {_import_path()!a}; from monitord.cli import main; sys.exit(main())"
-    return shlex.join([os.path.realpath(sys.executable), "-I", "-S", "-c", code])
-
-
 def _pr_checks_arguments(script: str, sandbox: Sandbox) -> list[str] | None:
     """Those of a script that only calls `monitord pr-checks`, unless the agent could rewrite monitord itself."""
     program, *arguments = literal_words(script) or [""]
     if arguments[:1] != ["pr-checks"] or not re.fullmatch(r"(/.*/)?monitord", program):
         return None
-    own = [os.path.realpath(sys.executable), *_import_path()]
+    own = [sys.executable, sys.prefix, monitord.__file__]
     return None if any(programs.is_exposed(path, sandbox.writable) for path in own) else arguments

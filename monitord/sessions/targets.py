@@ -21,9 +21,10 @@ class Firing:
     count: int  # How many slots it stands for, missed and folded ones included.
     message: str | None
     cwd: str | None
-    owner: str | None  # The session that granted the schedule; None for the operator.
+    owner: str | None  # Who granted the schedule, as `created_by` takes it; None for the operator.
     brake_group: str  # Sessions made for one schedule share a brake under this name.
-    env: Mapping[str, str] = field(default_factory=dict)  # For `Environments.unattended`.
+    env: Mapping[str, str] = field(default_factory=dict)  # The whole environment of its commands.
+    no_sandbox: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,14 @@ class MakesSessions(Protocol):
 
     def setup(self, ref: str, caller: Caller) -> Setup:
         """That of the session which a firing would make. A `MonitordError` says why it could not."""
+
+
+@runtime_checkable
+class RunsCommands(Protocol):
+    """A target that has this method is held and confined as `--exec` is."""
+
+    def scripts(self, ref: str) -> list[str]:
+        """The shell text that a firing may run."""
 
 
 @dataclass(frozen=True, slots=True)

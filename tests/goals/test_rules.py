@@ -37,7 +37,7 @@ def goal(**changes):
         (goal(step="held", unjudged=("a",)), Situation(in_turn=True, queued=True), "evaluating", "evaluate"),
         (goal(step="ask_again", due=NOW + 60, unjudged=("a",)), IDLE, "evaluating", "evaluate"),
         (goal(step="evaluating", unjudged=("a",)), IDLE, "evaluating", None),
-        (goal(step="evaluating", expires_at=NOW), Situation(in_turn=True), "evaluating", "expired"),
+        (goal(step="evaluating"), Situation(in_turn=True, expired=True), "evaluating", "expired"),
     ],
 )
 def test_advance(before, session, step, action):
