@@ -3,6 +3,7 @@
 from typing import Any
 
 from monitord.cli.command import Command, Context, arg, flag
+from monitord.cli.goals import sandbox_text
 from monitord.cli.render import fields, table, when
 from monitord.cli.sessions import RUNNER_ARGUMENTS
 from monitord.text import plural
@@ -21,6 +22,7 @@ _OPTIONS = [
     arg("--workflow", "run this version of a workflow; NAME alone pins its latest", "NAME@VERSION"),
     arg("--message", "what each firing says, or - to read it from stdin", "TEXT"),
     arg("--if", "run this first, and skip the slot unless it exits with 0", "CMD"),
+    flag("--no-sandbox", "run its commands outside the agent's sandbox, until one of them is changed"),
     arg("--missed", "what slots do that no daemon saw (default: fire once)", choices=["once", "skip"]),
     arg("--overlap", "what slots do while the last is unfinished (default: fold)", choices=["fold", "skip"]),
 ]
@@ -73,6 +75,7 @@ def _show(it: dict[str, Any]) -> str:
             "target": _target(it["target"]),
             "message": it["message"],
             "if": it["if"],
+            "sandbox": sandbox_text(it),
             "directory": it["cwd"] if it["if"] or it["target"]["kind"] != "session" else None,
             "slots": f"missed: {it['missed']}, overlapping: {it['overlap']}",
             "granted by": it["setIn"] or (f"session {it['owner']}" if it["owner"] else "the operator"),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from monitord.cli.command import Command, Context, arg, flag
+from monitord.cli.goals import sandbox_text
 from monitord.cli.render import fields, table, when
 from monitord.cli.sessions import RUNNER_ARGUMENTS
 from monitord.text import plural
@@ -59,6 +60,8 @@ def _run(run: dict[str, Any]) -> str:
             "because": run["error"],
             "session": run["sessionId"],
             "schedule": run["schedule"],
+            "sandbox": sandbox_text(run),
+            "held": run.get("heldBecause"),
             **steps,
         }
     )
@@ -111,6 +114,7 @@ COMMANDS = [
             *RUNNER_ARGUMENTS,
             arg("--message", "add this to the first prompt, and give it to commands on stdin", "TEXT"),
             arg("--key", "with a key that the workflow has seen, return that run and start nothing", "K"),
+            flag("--no-sandbox", "run its commands and checks outside the agent's sandbox"),
             flag("--wait", "wait for its end, and exit with 1 unless it is done"),
         ],
         show=_run,

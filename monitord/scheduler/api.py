@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from monitord.clock import iso, iso_or_none
 from monitord.errors import Invalid, Refused
-from monitord.scheduler.model import NEW_SESSION, Schedule, When
-from monitord.scheduler.requests import Change, adopted, cron_when, specify
+from monitord.scheduler.model import NEW_SESSION, OPERATORS_PAUSES, Schedule, When
+from monitord.scheduler.requests import Change, adopted, cron_when, names_commands, specify
 from monitord.scheduler.timing import Slots, in_full, upcoming
 from monitord.sessions import outlook
 from monitord.sessions.caller import Caller
@@ -65,7 +65,7 @@ def summary(schedule: Schedule) -> Json:
         options = msgspec.to_builtins(aim.options).items()
         target = {
             "kind": aim.kind,
-            **{key: it for key, it in options if it not in (None, ()) and key != "cwd"},
+            **{key: it for key, it in options if it not in (None, ()) and key not in ("cwd", "noSandbox")},
         }
     return {
         "name": schedule.name,
@@ -83,6 +83,7 @@ def summary(schedule: Schedule) -> Json:
         "message": spec.message,
         "cwd": spec.cwd,
         "if": spec.condition,
+        "noSandbox": spec.no_sandbox,
         "missed": spec.missed,
         "overlap": spec.overlap,
         "owner": spec.owner,
@@ -117,26 +118,43 @@ class ScheduleApi:
         if problem := self.firings.problem(schedule):
             raise Refused(f"Schedule {schedule.name} cannot fire, because {problem.cause}.", problem.fix)
 
+    def _check_not_operators_pause(self, schedule: Schedule, caller: Caller) -> None:
+        if schedule.progress.paused in OPERATORS_PAUSES and self.core.sessions.is_automatic(caller):
+            raise Refused(
+                f"Only the operator may run or resume schedule {schedule.name}: {schedule.progress.paused_because}.",
+                "Ask a person.",
+            )
+
+    def _take_commands(self, schedule: Schedule, caller: Caller) -> None:
+        """Keep the caller's variables for them, and refuse those that cannot be confined."""
+        operator = not self.core.sessions.is_automatic(caller)
+        self.firings.commands.take_variables(schedule, caller.env, operator=operator)
+        for confinement in () if self.firings.problem(schedule) else self.firings.confinements(schedule):
+            confinement.check()
+
     def _check_not_standing(self, schedule: Schedule) -> None:
         if setting := schedule.spec.setting:
             raise Refused(f"Schedule {schedule.name} comes from {setting}.", "Change it there, or pause it.")
 
     def _shown(self, schedule: Schedule, caller: Caller) -> Json:
-        core, progress = self.core, schedule.progress
-        warnings = []
+        core, problem, warnings = self.core, self.firings.problem(schedule), []
+        confinements = [] if problem else self.firings.confinements(schedule)
         if schedule.state == "active":
             session = core.sessions.find(schedule.session_id) if schedule.session_id else None
             warnings = outlook.warnings(core, session, caller)
-            if problem := self.firings.problem(schedule):
+            if problem:
                 warnings.append(f"It will pause at its next slot, because {problem.cause}. {problem.fix}")
             elif setup := self.firings.setup(schedule):
-                warnings += outlook.unattended_warnings(core, setup.runner, schedule.spec.env, caller)
+                lost = outlook.unattended_warnings(core, setup.runner, schedule.spec.env, caller)
+                warnings += lost if schedule.spec.maker else [f"After a reboot: {it}" for it in lost]
+            warnings += dict.fromkeys(it for confinement in confinements for it in confinement.warnings())
             if not self.scheduler.works:
                 warnings.append("Nothing fires in this host. Add `workers` to the scheduler's surfaces.")
         return {
             **summary(schedule),
             "next": [iso(slot) for slot in upcoming(schedule.spec.when.timing, schedule.next_at, 3)],
-            "heldBy": progress.held_by or ("--if" if progress.checking or progress.retry_at else None),
+            "heldBy": schedule.held_by,
+            "sandbox": next(filter(None, (confinement.to_json() for confinement in confinements)), None),
             "lastRun": next(iter(self.store.runs(schedule, 1)), None),
             "warnings": warnings,
         }
@@ -150,6 +168,7 @@ class ScheduleApi:
             schedule = self.store.insert(name, spec, _first_slot(spec.when, spec.created_at))
             with self.scheduler.changing(schedule):
                 self._check_allowed(schedule)
+                self._take_commands(schedule, caller)
         return self._shown(schedule, caller)
 
     @operation("schedule.update")
@@ -173,10 +192,12 @@ class ScheduleApi:
                 self.firings.retime(schedule, _first_slot(new.when, self.core.clock.now()))
             if new.aim != old.aim and new.aim.setup and (work := schedule.progress.work):
                 schedule.progress.work = replace(work, outdated=True)
-            if (new.condition, new.cwd) != (old.condition, old.cwd):
+            if (new.condition, new.cwd, new.no_sandbox) != (old.condition, old.cwd, old.no_sandbox):
                 self.firings.drop_check(schedule)
             schedule.spec = new
             self.store.save_spec(schedule)
+            if names_commands(params):
+                self._take_commands(schedule, caller)
             if self.scheduler.works:
                 self.firings.advance(schedule)
         return self._shown(schedule, caller)
@@ -210,24 +231,32 @@ class ScheduleApi:
         schedule = self._changeable(params, own)
         if schedule.state == "done":
             raise Refused(f"Schedule {schedule.name} has no firing left to pause.")
-        if schedule.state == "active" or not own:  # A session may undo any pause but the operator's.
-            who = f"session {own.id}" if own else "the operator"
+        automatic = self.core.sessions.is_automatic(caller)
+        if (
+            schedule.state == "active" or not automatic
+        ):  # An automatic caller may undo any pause but the operator's.
+            who = (
+                f"session {own.id}" if own else "a command that monitord ran" if automatic else "the operator"
+            )
             with self.scheduler.changing(schedule):
-                self.firings.pause(schedule, "session" if own else "operator", f"{who} paused it")
+                self.firings.pause(schedule, "session" if automatic else "operator", f"{who} paused it")
         return self._shown(schedule, caller)
 
     @operation("schedule.resume")
     def resume(self, params: Resume, caller: Caller) -> Json:
         caller, own = self.identify(caller)
         schedule = self._changeable(params, own)
-        if own and (params.adopt or schedule.progress.paused == "operator"):
-            raise Refused(
-                f"Only the operator may resume schedule {schedule.name} like that.", "Ask a person."
-            )
+        self._check_not_operators_pause(schedule, caller)
+        automatic = self.core.sessions.is_automatic(caller)
+        if automatic and params.adopt:
+            raise Refused(f"Only the operator may adopt schedule {schedule.name}.", "Ask a person.")
         with self.scheduler.changing(schedule):
             if params.adopt:
                 schedule.spec, schedule.progress.revoked = adopted(schedule.spec, caller), False
                 self.store.save_spec(schedule)
+                self._take_commands(schedule, caller)
+            if not automatic:
+                self.firings.commands.restore_variables(schedule, caller.env)
             self._check_allowed(schedule)
             if schedule.progress.paused:
                 self.firings.resume(schedule)
@@ -245,6 +274,7 @@ class ScheduleApi:
     async def run(self, params: Run, caller: Caller) -> Json:
         """Add one slot, now. It goes the way of any other, and leaves the next where it is."""
         schedule = self._changeable(params, self.identify(caller)[1])
+        self._check_not_operators_pause(schedule, self.identify(caller)[0])
         key = new_id("run") if params.key is None else check_text(params.key, "--key", 512)
         if not self.scheduler.works:
             raise Refused("Nothing fires in this host.", "Add `workers` to the scheduler's surfaces.")
@@ -263,7 +293,7 @@ class ScheduleApi:
         run = self.store.run_of_key(schedule, key)
         if params.key is None:
             self.store.forget_key(schedule, key)
-        held_by = schedule.progress.held_by or "--if"
+        held_by = schedule.held_by or "--if"
         return run or {"schedule": schedule.name, "outcome": "waiting", "slot": iso(now), "heldBy": held_by}
 
     @operation("schedule.revoke")

@@ -16,13 +16,16 @@ from monitord.clock import HOUR, MINUTE, iso, span
 from monitord.errors import MonitordError
 from monitord.goals.rules import BROKEN
 from monitord.goals.verdicts import failure, is_broken
+from monitord.scheduler.commands import Commands
 from monitord.scheduler.model import SESSION, Schedule, Work
 from monitord.scheduler.store import Store
 from monitord.scheduler.timing import Slots, take_due
 from monitord.sessions.caller import Caller
+from monitord.sessions.confinement import Confinement
 from monitord.sessions.core import Core
 from monitord.sessions.job import Ending
 from monitord.sessions.model import Message, new_id
+from monitord.sessions.starts import Starts
 from monitord.sessions.store import Setup
 from monitord.sessions.targets import Firing, MakesSessions
 from monitord.text import plural
@@ -30,6 +33,7 @@ from monitord.text import plural
 MISSED_AFTER = MINUTE  # In a daemon that runs, as when a laptop sleeps. With no daemon, any slot is missed.
 STUCK_AFTER = 12 * HOUR
 _NOTICES_AT_ONCE = 5
+_HOLD_POLL = 5.0  # A line in the `env` file ends a hold, and nothing announces that.
 
 
 class Problem(NamedTuple):
@@ -52,6 +56,8 @@ class Firings:
     def __init__(self, core: Core, store: Store) -> None:
         self._core = core
         self._store = store
+        self._starts = Starts(core)
+        self.commands = Commands(core)
 
     def grant_problem(self, schedule: Schedule) -> Problem | None:
         spec = schedule.spec
@@ -100,8 +106,14 @@ class Firings:
         """That of the session which a firing makes, if it makes one."""
         spec, target = schedule.spec, self._core.targets.get(schedule.spec.aim.kind)
         if isinstance(target, MakesSessions):
-            return target.setup(spec.aim.ref, Caller(self._core.environments.unattended(spec.env), spec.cwd))
+            return target.setup(spec.aim.ref, Caller(self.commands.env(schedule), spec.cwd))
         return spec.aim.setup
+
+    def confinements(self, schedule: Schedule) -> list[Confinement]:
+        """One for each of its commands, `--if` first. Call it only if the schedule has no `problem`."""
+        scripts = filter(None, [schedule.spec.condition, *self.commands.of_target(schedule.spec)])
+        setup = self.setup(schedule)
+        return [self.commands.confinement(schedule, script, setup) for script in scripts]
 
     def take(self, schedule: Schedule) -> None:
         """Take the slots that have come."""
@@ -141,15 +153,21 @@ class Firings:
             return
         if problem := self.problem(schedule):
             return self.halt(schedule, problem)
-        if progress.retry_at and progress.retry_at > self._core.clock.now():
+        now = self._core.awake.now()
+        if progress.retry_at and progress.retry_at > now:
             return
-        progress.retry_at = None
+        progress.retry_at = progress.hold = None
         queued = self._still_queued(schedule)
         # A session's own queue keeps its turns apart. Other work would run side by side.
         if work and not queued and work.kind != SESSION and (unfinished := self._unfinished(work)):
             progress.held_by = unfinished
+        elif reason := self.commands.hold_reason(schedule):
+            progress.retry_at, progress.hold = now + _HOLD_POLL, f"a lost variable: {reason}"
         elif schedule.spec.condition and not checked:
-            progress.checking = new_id("if")
+            if lifts_at := self._braked_until(schedule):
+                progress.retry_at, progress.hold = lifts_at, "the brake"
+            else:
+                progress.checking = new_id("if")
         elif queued:
             slots = Slots(*queued.data["slots"]).joined(progress.waiting)
             data = {**queued.data, "slots": [slots.first, slots.last, slots.count]}
@@ -159,25 +177,43 @@ class Firings:
             progress.work = self._start(schedule, progress.waiting)
             self._settle(schedule, "fired", work=progress.work)
 
+    def _braked_until(self, schedule: Schedule) -> float | None:
+        """An `--if` may add or re-arm a schedule and so run again, with no turn for the brake to count."""
+        spec = schedule.spec
+        if not spec.maker or (schedule.progress.runs and not spec.when.once) or schedule.progress.breaks:
+            return None
+        return self._starts.claim(self._core.sessions.find(spec.maker), f"schedule {schedule.name}")
+
     def checked(self, schedule: Schedule, ending: Ending) -> None:
         """Take in the result of `--if`."""
+        if ending.unseen:  # A reboot took it, which says nothing against the command.
+            self.drop_check(schedule, breaks=schedule.progress.breaks)
+            return self.advance(schedule)
         progress, broken, detail = schedule.progress, is_broken(ending), failure(ending).reason
         self.drop_check(schedule, breaks=progress.breaks + 1 if broken else 0)
         if broken:
-            progress.retry_at = self._core.clock.now() + BROKEN.after(progress.breaks)
+            progress.retry_at = self._core.awake.now() + BROKEN.after(progress.breaks)
             if progress.breaks == 1:
                 text = f"cannot fire, because its --if is broken: {detail}. It is tried again until it works."
-                self._notify(schedule, "schedule.broken", text)
+                self._notify(schedule, "schedule.broken", text + self._sandbox_note(schedule))
         elif ending.status == 0:
             self.advance(schedule, checked=True)
         else:
-            self._settle(schedule, "skipped", "condition", detail=detail)
+            self._settle(
+                schedule, "skipped", "condition", detail=detail + self._sandbox_note(schedule, ending)
+            )
+
+    def _sandbox_note(self, schedule: Schedule, skipped: Ending | None = None) -> str:
+        """Most slots are skipped by a plain "no", so only one that came with a complaint gets the note."""
+        if (skipped and not skipped.stderr) or self.problem(schedule):
+            return ""
+        return f" {note}" if (note := self.confinements(schedule)[0].note()) else ""
 
     def drop_check(self, schedule: Schedule, breaks: int = 0) -> None:
         progress = schedule.progress
         if progress.checking:
             self._core.jobs.finish(progress.checking)
-        progress.checking, progress.retry_at, progress.breaks = None, None, breaks
+        progress.checking, progress.retry_at, progress.hold, progress.breaks = None, None, None, breaks
 
     def pause(self, schedule: Schedule, reason: str, because: str) -> None:
         progress = schedule.progress
@@ -240,12 +276,13 @@ class Firings:
 
     def _start(self, schedule: Schedule, slots: Slots) -> Work:
         core, spec, aim = self._core, schedule.spec, schedule.spec.aim
-        brake_group, now = f"schedule {schedule.id}", core.clock.now()
+        brake_group, now = f"schedule {schedule.id}", core.awake.now()
         if aim.kind == SESSION:
             session = core.sessions.get(aim.ref)
         elif aim.setup:
-            env = core.environments.unattended(spec.env)
-            session = core.sessions.create(aim.setup, created_by=spec.owner, env=env, brake_group=brake_group)
+            env = self.commands.env(schedule)
+            session = core.sessions.create(aim.setup, created_by=spec.maker, env=env, brake_group=brake_group)
+            self.commands.pass_on_losses(schedule, session.id)
             core.sessions.close_when_idle(session.id)
         else:
             target = core.targets.get(aim.kind)
@@ -256,11 +293,14 @@ class Firings:
                 count=slots.count,
                 message=spec.message,
                 cwd=spec.cwd,
-                owner=spec.owner,
+                owner=spec.maker,
                 brake_group=brake_group,
-                env=spec.env,
+                env=self.commands.env(schedule),
+                no_sandbox=spec.no_sandbox,
             )
             started = target.fire(aim.ref, firing)
+            if started.session_id:
+                self.commands.pass_on_losses(schedule, started.session_id)
             return Work(aim.kind, now, started.session_id, id=started.id)
         message = core.queue.add(
             session,
@@ -296,7 +336,7 @@ class Firings:
         return session.id if session and session.closed_at is None else None
 
     def _notify_if_stuck(self, schedule: Schedule, work: Work) -> None:
-        age, what = self._core.clock.now() - work.started_at, work.id or work.session_id
+        age, what = self._core.awake.now() - work.started_at, work.id or work.session_id
         if age > STUCK_AFTER:
             text = f"is held up by its last firing, {what}, which is unfinished after {span(age)}."
             if work.session_id:

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from monitord.scheduler.timing import Every, Once, Slots, Timing
+from monitord.sessions.caller import A_JOB
 from monitord.sessions.store import RunnerParams, Setup
 
 MIGRATIONS = [
@@ -44,6 +45,9 @@ MIGRATIONS = [
     CREATE INDEX schedule_keys_by_run ON schedule_keys (schedule_id, number);
     """
 ]
+
+# The reasons for a pause that only a person may end.
+OPERATORS_PAUSES = ("operator", "copied")
 
 # The scheduler's own kinds of target. Any other is looked up in `Core.targets`.
 SESSION, NEW_SESSION = "session", "newSession"
@@ -95,13 +99,20 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     overlap: Literal["fold", "skip"] = "fold"
     env: dict[str, str] = {}  # The harmless variables of an operator; nothing of a turn's.
     setting: str | None = None  # For a module's standing schedule: where a person changes it.
+    no_sandbox: bool = False
+    by_job: bool = False  # A job with no session, such as `notify`, made or changed it.
+
+    @property
+    def maker(self) -> str | None:
+        """Whose brake its firings share. None for the operator."""
+        return self.owner or (A_JOB if self.by_job else None)
 
 
 class Work(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the latest firing started."""
 
     kind: str
-    started_at: float
+    started_at: float  # Awake time.
     session_id: str | None = None
     message_id: str | None = None
     id: str | None = None  # A registered target's own name for it.
@@ -117,7 +128,8 @@ class Progress(msgspec.Struct, omit_defaults=True):
     held_by: str | None = None  # The session or work whose end they wait for.
     checking: str | None = None  # The job that runs `--if` for them.
     breaks: int = 0  # How often in a row `--if` gave no verdict.
-    retry_at: float | None = None
+    retry_at: float | None = None  # In awake time: when the waiting slots are looked at again.
+    hold: str | None = None  # Why they wait until then, unless it is a broken `--if`.
     work: Work | None = None
     runs: int = 0
 
@@ -137,6 +149,14 @@ class Schedule(msgspec.Struct):
     @property
     def next_at(self) -> float | None:
         return None if self.progress.paused else self.progress.next_at
+
+    @property
+    def held_by(self) -> str | None:
+        """What its waiting slots wait for."""
+        progress = self.progress
+        return (
+            progress.held_by or progress.hold or ("--if" if progress.checking or progress.retry_at else None)
+        )
 
     @property
     def session_id(self) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import anyio
 from msgspec.structs import replace
@@ -16,10 +17,12 @@ from monitord.scheduler.requests import cron_when
 from monitord.scheduler.store import Store
 from monitord.scheduler.tools import ScheduleTools
 from monitord.sessions.core import Core
+from monitord.sessions.job import Ending
 from monitord.sessions.model import Json, Message, Session, Wait, dump
 from monitord.sessions.part import Part
 from monitord.sessions.targets import Standing
-from monitord.storage.ledger import STORAGE_ERRORS
+from monitord.storage.errors import describe, is_transient
+from monitord.text import plural
 
 _BATCH = 16  # Schedules per commit, and between two turns of the loop.
 _CHECKS_AT_ONCE = 32
@@ -43,11 +46,24 @@ class Scheduler(Part):
         return self._apis
 
     def start(self) -> None:
+        self._pause_if_copied()
         self.core.targets.listen(self)
         # What they waited for may have ended while no scheduler was there to hear of it.
         # That is a write, which on a full disk must not fail the start.
         self.core.timer.set((self, "start"), 0, lambda: self._look_at(_HAS_WAITING))
         self._arm()
+
+    def _pause_if_copied(self) -> None:
+        """The original fires these schedules, or has done so since a backup was made."""
+        core = self.core
+        with core.ledger.transaction():
+            if core.holds.is_new_copy("scheduler") and (names := self.names(None)):
+                self._pause_all(names, "copied", "the state folder is a copy")
+                text = (
+                    f"The state folder is a copy, so {plural(len(names), 'schedule')} will not fire here."
+                    " To let one go on: `monitord schedule resume NAME`."
+                )
+                core.notices.add(None, "schedule.paused", text, deliver=False, reason="copied")
 
     def stop(self) -> None:
         self.works = False
@@ -73,6 +89,9 @@ class Scheduler(Part):
         self.store.save(schedule)
         if schedule.progress.checking and self.works:
             self.core.ledger.after_commit(lambda: self._start_check(schedule))
+        if retry_at := schedule.progress.retry_at:
+            look = partial(self._look_at, "id = ?", schedule.id)
+            self.core.timer.set((self, schedule.id), retry_at, look, awake=True)
 
     def _arm(self) -> None:
         if self.works and (earliest := self.store.earliest()) is not None:
@@ -110,47 +129,63 @@ class Scheduler(Part):
             with self.core.ledger.transaction():
                 step(schedule)
                 self._save(schedule)
-        except STORAGE_ERRORS:
-            raise
         except Exception as error:
+            if is_transient(error):
+                raise
             if not isinstance(error, MonitordError):
                 self.core.report(error)
-            cause = error.cause.rstrip(".") if isinstance(error, MonitordError) else repr(error)
-            fix = f"Mend that, then: `monitord schedule resume {schedule.name}`."
-            schedule = self.store.get(schedule.name)
-            self.firings.halt(schedule, Problem("error", f"it could not fire ({cause})", fix))
-            self._save(schedule)
+            cause = error.cause if isinstance(error, MonitordError) else describe(error)
+            self._halt(self.store.get(schedule.name), cause)
+
+    def _halt(self, schedule: Schedule, cause: str) -> None:
+        fix = f"Mend that, then: `monitord schedule resume {schedule.name}`."
+        with self.changing(schedule):
+            self.firings.halt(schedule, Problem("error", f"it could not fire ({cause.rstrip('.')})", fix))
 
     def _start_check(self, schedule: Schedule) -> None:
         if (key := schedule.progress.checking) and key not in self._checks:
             self._checks[key] = anyio.CancelScope()
-            self.core.spawn(self._check, schedule.id, key)
+            self.core.spawn(self._check, schedule.id, key, give_up=partial(self._give_up, schedule.id, key))
+
+    def _checking(self, schedule_id: int, key: str) -> Schedule | None:
+        """The schedule, unless it has been paused, changed or removed since that `--if` was started."""
+        found = self.store.where("id = ?", schedule_id)
+        return found[0] if found and found[0].progress.checking == key and self.works else None
 
     async def _check(self, schedule_id: int, key: str) -> None:
         core = self.core
-
-        def current() -> Schedule | None:
-            """The schedule, unless it has been paused, changed or removed since."""
-            found = self.store.where("id = ?", schedule_id)
-            return found[0] if found and found[0].progress.checking == key and self.works else None
-
         with anyio.CancelScope() as self._checks[key]:
             async with self._check_slots:
-                while schedule := current():
-                    spec = schedule.spec
-                    assert spec.condition and spec.cwd
-                    env = core.environments.for_command(None, env=core.environments.unattended(spec.env))
-                    command = Command(spec.condition, spec.cwd, {**env, "MONITORD_SCHEDULE": schedule.name})
-                    ending = await core.jobs.run(key, command, timeout=verdicts.TIMEOUT, tail=1024)
-                    if not ending.unseen:
-                        break
-                    core.jobs.finish(key)  # A reboot took it, which says nothing against the command.
-            if schedule := current():
+                ending = (
+                    await self._run_condition(it, key) if (it := self._checking(schedule_id, key)) else None
+                )
+            if ending and (schedule := self._checking(schedule_id, key)):
                 with core.ledger.transaction():
                     self._guarded(schedule, lambda it: self.firings.checked(it, ending))
                     if schedule.session_id:
                         core.changed(schedule.session_id)
                 self._arm()
+        self._check_over(key)
+
+    async def _run_condition(self, schedule: Schedule, key: str) -> Ending:
+        commands, job = self.firings.commands, self.core.jobs.known.get(key)
+        # The slot may have waited for its turn across a reboot. Then it starts over, as if that had taken its command.
+        if (not job or job.may_launch()) and (
+            self.firings.problem(schedule) or commands.hold_reason(schedule)
+        ):
+            return Ending(None, "lost", "", "", {}, unseen=True)
+
+        def command() -> Command:
+            return commands.condition(schedule, self.firings.setup(schedule))
+
+        return await self.core.jobs.run(key, command, timeout=verdicts.TIMEOUT, tail=1024)
+
+    def _give_up(self, schedule_id: int, key: str, cause: str) -> None:
+        if schedule := self._checking(schedule_id, key):
+            self._halt(schedule, cause)
+        self._check_over(key)
+
+    def _check_over(self, key: str) -> None:
         del self._checks[key]
         self.check_ended.set()
         self.check_ended = anyio.Event()
@@ -158,6 +193,7 @@ class Scheduler(Part):
     def remove(self, schedule: Schedule) -> None:
         with self.changing(schedule):
             self.firings.drop_check(schedule)
+            self.firings.commands.forget_variables(schedule)
             self.store.delete(schedule)
 
     def changed(self, session_id: str) -> None:
@@ -228,8 +264,10 @@ class Scheduler(Part):
         return [row[0] for row in self.core.ledger.all(query, *kinds or (), paused, bool(paused))]
 
     def suspend(self, names: list[str], module: str) -> None:
+        self._pause_all(names, f"{module}_disabled", f"the {module} module was disabled")
+
+    def _pause_all(self, names: list[str], reason: str, because: str) -> None:
         """All in one commit, so those with no slot in hand, which may be very many, are not loaded."""
-        reason, because = f"{module}_disabled", f"the {module} module was disabled"
         named = "name IN (SELECT value FROM json_each(?))"
         busy = self.store.where(f"{named} AND {_HAS_WAITING}", dump(names))
         with self.changing(*busy):

@@ -90,14 +90,15 @@ def _aim(core: Core, params: Change, old: Spec | None, caller: Caller, env: dict
             "--session continues a session; --agent and --exec start a new one for each firing.",
         )
     kept = old.aim.options if old else None
-    if given.keys() & _RUNNERS or (kept and not given and (options or params.cwd is not None)):
+    changes_kept = kept and (options or params.cwd is not None or params.no_sandbox != kept.no_sandbox)
+    if given.keys() & _RUNNERS or (changes_kept and not given):
         base = kept or RunnerParams()
         if given:
             base = replace(base, agent=None, exec=None, runner=None)
         if given and kept and kept.agent != params.agent:  # These two mean nothing to another runner.
             base = replace(base, model=None, agent_arg=())
         cwd = caller.directory(old.cwd if old and params.cwd is None else params.cwd, "/")
-        wanted = replace(base, **given, **options, cwd=cwd)
+        wanted = replace(base, **given, **options, cwd=cwd, no_sandbox=params.no_sandbox)
         # The runner is checked with the environment that a firing will have.
         setup = core.sessions.setup(wanted, Caller(core.environments.unattended(env), cwd))
         if setup.runner == "pull":
@@ -122,16 +123,25 @@ def _kept_of(caller: Caller) -> dict[str, str]:
 
 
 def adopted(spec: Spec, operator: Caller) -> Spec:
-    return replace(spec, owner=None, owner_since=None, env=_kept_of(operator))
+    return replace(spec, owner=None, owner_since=None, by_job=False, env=_kept_of(operator))
+
+
+def names_commands(params: Change) -> bool:
+    return bool(_given(params, "workflow", "condition", *_RUNNERS))
 
 
 def specify(core: Core, params: Change, old: Spec | None, caller: Caller, own: Session | None) -> Spec:
     now, env = core.clock.now(), old.env if old else {}
-    if not own and (not old or _given(params, "workflow", "condition", *_RUNNERS)):
+    if not own and (not old or names_commands(params)):
         env = _kept_of(caller)  # A command that the operator names is found on the operator's PATH.
+    # An approval to run outside the sandbox is for those commands, in that directory and for that session.
+    if old and old.no_sandbox and not (names_commands(params) or _given(params, "cwd", "session")):
+        params = replace(params, no_sandbox=True)
     when, aim = _when(params, old.when if old else None, caller, now), _aim(core, params, old, caller, env)
     first = Spec(when, aim, now, *((own.id, own.created_at) if own else ()))
-    spec = replace(old or first, when=when, aim=aim, env=env)
+    spec = replace(old or first, when=when, aim=aim, env=env, no_sandbox=params.no_sandbox)
+    if not own and core.sessions.is_automatic(caller):
+        spec = replace(spec, by_job=True)
     spec = replace(spec, **_given(params, "missed", "overlap"))
     # An update clears these two with an empty value.
     if params.message is not None:

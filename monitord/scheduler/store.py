@@ -79,10 +79,9 @@ class Store:
 
     def save(self, schedule: Schedule) -> None:
         progress = schedule.progress
-        times = [time for time in (schedule.next_at, progress.retry_at) if time is not None]
         self._ledger.execute(
             "UPDATE schedules SET due_at = ?, held_by = ?, progress = ? WHERE id = ?",
-            *(min(times, default=None), progress.held_by, dump(progress), schedule.id),
+            *(schedule.next_at, progress.held_by, dump(progress), schedule.id),
         )
 
     def delete(self, schedule: Schedule) -> None:

@@ -74,6 +74,11 @@ class Definition(Section, frozen=True, omit_defaults=True):
         return any(step.kind != "run" for step in self.steps)
 
     @property
+    def scripts(self) -> list[str]:
+        """The shell text of its steps."""
+        return [script for step in self.steps if (script := step.run or step.check)]
+
+    @property
     def runner_params(self) -> RunnerParams:
         shared = ("agent", "exec", "runner", "model", "cwd", "max_turns_per_hour", "turn_timeout")
         return RunnerParams(agent_arg=self.agent_args, **{key: getattr(self, key) for key in shared})

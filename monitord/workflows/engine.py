@@ -6,17 +6,22 @@ ago, while no daemon ran, or while this module was disabled.
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import anyio
 
 from monitord.errors import MonitordError
 from monitord.goals.part import Goals
+from monitord.goals.rules import LIFETIME
 from monitord.goals.verdicts import failure
 from monitord.process.launch import Command
+from monitord.sessions.confinement import Confinement
 from monitord.sessions.core import Core
 from monitord.sessions.job import Ending
 from monitord.sessions.model import Session, new_id
 from monitord.sessions.prompts import fence
+from monitord.sessions.starts import Starts
+from monitord.storage.errors import describe, is_transient
 from monitord.workflows.definition import Step
 from monitord.workflows.store import Run, State, StepRun, Store, Version
 
@@ -38,6 +43,7 @@ class Engine:
     def __init__(self, core: Core, store: Store) -> None:
         self._core = core
         self._store = store
+        self._starts = Starts(core)
         self._following: dict[str, anyio.CancelScope] = {}
 
     def begin(
@@ -51,6 +57,8 @@ class Engine:
         message: str | None = None,
         schedule: str | None = None,
         key: str | None = None,
+        automatic: bool = False,
+        no_sandbox: bool = False,
     ) -> Run:
         """Call in a transaction. `env` is that of its commands, if it is not the session's."""
         core, definition = self._core, version.definition
@@ -66,6 +74,8 @@ class Engine:
             steps=[],
             message=message,
             schedule=schedule,
+            no_sandbox=no_sandbox,
+            braked=automatic and not definition.steps[0].prompt,  # A prompt's turn meets the brake itself.
         )
         self._store.insert(run, key)
         core.environments.remember(run.id, session.id, env)
@@ -77,7 +87,30 @@ class Engine:
         for scope in self._following.values():
             scope.cancel()
 
+    def confinements(self, run: Run) -> list[Confinement]:
+        """One for each command of its steps."""
+        return [self._confinement(run, script) for script in self._store.get(run.ref).definition.scripts]
+
+    def _confinement(self, run: Run, script: str) -> Confinement:
+        session = self._core.sessions.get(run.session_id)
+        return Confinement(self._core, session, script, no_sandbox=run.no_sandbox)
+
     def advance(self, run: Run) -> None:
+        try:
+            if not self._core.copies.holds(run.session_id):
+                self._advance(run)
+        except Exception as error:
+            if is_transient(error):
+                raise
+            self._core.report(error)
+            self._fail(self._store.get_run(run.id), describe(error))
+
+    def _fail(self, run: Run, cause: str) -> None:
+        """End a run whose work fails with an error that will not pass."""
+        with self._core.ledger.transaction():
+            self.end(run, "failed", f"monitord could not carry it on: {cause.rstrip('.')}")
+
+    def _advance(self, run: Run) -> None:
         core = self._core
         session = core.sessions.get(run.session_id)
         with core.ledger.transaction():
@@ -85,7 +118,7 @@ class Engine:
                 self._look_at(run, run.current)
             elif len(run.steps) == run.step_count:
                 self.end(run, "done")
-            elif session.state == "open":
+            elif session.state == "open" and self._passes_brake(run, session):
                 try:
                     self._begin_step(run, session)
                 except MonitordError as error:
@@ -94,6 +127,23 @@ class Engine:
                     )
             if run.state == "running" and session.state == "closed":
                 self.end(run, "failed", "its session was closed")
+
+    def _passes_brake(self, run: Run, session: Session) -> bool:
+        core = self._core
+        if run.braked and (lifts_at := self._starts.claim(session, f"workflow run {run.id}")):
+            core.timer.set(run.id, lifts_at, partial(core.changed, session.id), awake=True)
+            self._hold(run, "the brake is on")
+            return False
+        if run.braked:
+            run.braked, run.held = False, None
+            self._store.save(run)
+        return True
+
+    def _hold(self, run: Run, reason: str | None) -> None:
+        if run.held != reason:
+            run.held = reason
+            with self._core.ledger.transaction():
+                self._store.save(run)
 
     def _begin_step(self, run: Run, session: Session) -> None:
         core, now = self._core, self._core.clock.now()
@@ -112,10 +162,12 @@ class Engine:
                 *(session, step.text),
                 check=step.check,
                 max_turns=step.max_turns,
-                expires_at=now + step.seconds if step.seconds else None,
+                timeout=step.seconds or LIFETIME,
                 cwd=run.cwd,
-                env=None if run.owns_session else core.environments.for_command(session.id, run.id),
+                no_sandbox=run.no_sandbox,
             ).id
+            if step.check and not run.owns_session:
+                core.environments.copy(run.id, handle, session.id)
         run.steps.append(StepRun(step.title, step.kind, now, handle))
         self._store.save(run)
 
@@ -134,7 +186,12 @@ class Engine:
                 self._end_step(run, step, None if reason == "met" else f"its goal ended with {reason}")
         elif step.handle not in self._following:
             self._following[step.handle] = anyio.CancelScope()
-            core.spawn(self._follow, run.id, step.handle)
+            core.spawn(self._follow, run.id, step.handle, give_up=partial(self._give_up, run.id, step.handle))
+
+    def _give_up(self, run_id: str, handle: str, cause: str) -> None:
+        if run := self._at(run_id, handle):
+            self._fail(run, cause)
+        del self._following[handle]
 
     def _at(self, run_id: str, handle: str) -> Run | None:
         """The run, unless it has moved on from that step."""
@@ -143,25 +200,40 @@ class Engine:
 
     async def _follow(self, run_id: str, handle: str) -> None:
         core = self._core
-        if not self._following[handle].cancel_called and (run := self._at(run_id, handle)):
+        if not self._following[handle].cancel_called:
             with anyio.CancelScope() as self._following[handle]:
-                ending = await self._run_command(run)
-                await core.persist(self._record, run_id, handle, ending)
+                if run := await self._await_release(run_id, handle):
+                    ending = await self._run_command(run)
+                    await core.persist(self._record, run_id, handle, ending)
         del self._following[handle]
 
+    def _step(self, run: Run) -> Step:
+        return self._store.get(run.ref).definition.steps[len(run.steps) - 1]
+
+    async def _await_release(self, run_id: str, handle: str) -> Run | None:
+        """The run, once nothing holds its command. None if it has ended meanwhile."""
+        core = self._core
+        while run := self._at(run_id, handle):
+            script = "" if run.steps[-1].launched else self._step(run).text
+            self._hold(run, core.holds.reason(run.session_id, script, run.id, run.cwd))
+            if not run.held:
+                return run
+            await core.next_change(run.session_id)
+        return None
+
     async def _run_command(self, run: Run) -> Ending:
-        core, state = self._core, run.steps[-1]
-        step = self._store.get(run.ref).definition.steps[len(run.steps) - 1]
+        core, state, step = self._core, run.steps[-1], self._step(run)
         if state.launched and state.handle not in core.jobs.known:  # As after `daemon stop --kill`.
             return Ending(None, "stopped", "", "", {})
 
         def command() -> Command:
-            state.launched = True
-            with core.ledger.transaction():
-                self._store.save(run)
             env = core.environments.for_command(run.session_id, run.id)
             env |= {"MONITORD_WORKFLOW": run.ref, "MONITORD_RUN_ID": run.id}
-            return Command(step.text, run.cwd, env, (run.message or "").encode())
+            plain = Command(step.text, run.cwd, env, (run.message or "").encode())
+            confined, state.launched = self._confinement(run, step.text).apply(plain), True
+            with core.ledger.transaction():
+                self._store.save(run)
+            return confined
 
         assert step.seconds
         return await core.jobs.run(state.handle, command, timeout=step.seconds, tail=_OUTPUT_KEPT)
@@ -171,9 +243,12 @@ class Engine:
             step = run.steps[-1]
             step.exit_code, step.output = ending.status, ending.stdout + ending.stderr
             passed = ending.status == 0 and not ending.reason
+            error = None if passed else failure(ending).reason
+            if error and (note := self._confinement(run, self._step(run).text).note()):
+                error = f"{error.rstrip('.')}. {note.rstrip('.')}"
             with self._core.ledger.transaction():
                 self._core.jobs.finish(handle)
-                self._end_step(run, step, None if passed else failure(ending).reason)
+                self._end_step(run, step, error)
 
     def _end_step(self, run: Run, step: StepRun, error: str | None = None) -> None:
         step.state, step.ended_at = "failed" if error else "done", self._core.clock.now()
@@ -201,6 +276,7 @@ class Engine:
             text = f"Workflow {run.ref} stopped, because {error}. See `monitord workflow runs {run.id}`."
             core.notices.add(run.session_id, "workflow.failed", text, runId=run.id, workflow=run.ref)
         core.environments.forget(run.id)
+        core.timer.cancel(run.id)
         if run.owns_session:
             core.sessions.close_when_idle(run.session_id)
         core.targets.finished(run.id)

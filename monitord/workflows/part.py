@@ -11,6 +11,7 @@ from monitord.clock import iso
 from monitord.errors import Invalid, Refused
 from monitord.sessions import outlook
 from monitord.sessions.caller import Caller
+from monitord.sessions.confinement import NoSandbox
 from monitord.sessions.core import Core
 from monitord.sessions.model import Json, Message, Session, Wait
 from monitord.sessions.operations import Named, Params, ToolParams, check_text, operation, tool
@@ -20,7 +21,7 @@ from monitord.sessions.store import RunnerParams, Setup
 from monitord.sessions.targets import Firing, Started
 from monitord.workflows import definition
 from monitord.workflows.engine import Engine
-from monitord.workflows.store import Store, Version
+from monitord.workflows.store import Run, Store, Version
 
 _MOST_WAITING = 100  # Runs in one session.
 _PAGE = 50
@@ -53,6 +54,7 @@ class Await(ForRun, frozen=True):
 class StartHere(ToolParams, frozen=True):
     name: Annotated[str, msgspec.Meta(description="NAME for its latest version, or NAME@VERSION.")]
     message: Annotated[str, msgspec.Meta(description="Added to its first prompt.")] | None = None
+    no_sandbox: NoSandbox = False
 
 
 def _summary(version: Version) -> Json:
@@ -116,7 +118,9 @@ class Workflows(Part):
         for run in self._store.running_in(session_id, 10):
             step = run.current
             where = f"step {len(run.steps)} of {run.step_count}, {step.title}" if step else "its next step"
-            yield Wait("workflow", run.id, f"{run.ref}: {where}")
+            yield Wait(
+                "workflow", run.id, f"{run.ref}: {where}" + (f", held as {run.held}" if run.held else "")
+            )
 
     def prompt_note(self, session: Session, message: Message) -> str | None:
         return message.data.get("note") if message.origin == "workflow" else None
@@ -161,11 +165,12 @@ class Workflows(Part):
                 return first.shown()
         if not self._works:
             raise Refused("No workflow runs in this host.", "Add `workers` to the surfaces of workflows.")
-        own = core.sessions.of_caller(caller)
+        core.sessions.of_caller(caller)  # The caller's own session takes its environment, as on any call.
+        maker = core.sessions.actor(caller)
         with core.ledger.transaction():
             if params.session is None:
                 setup = core.sessions.setup(_runner_for(version, params), caller)
-                session = core.sessions.create(setup, created_by=own.id if own else None, env=caller.env)
+                session = core.sessions.create(setup, created_by=maker, env=caller.env)
                 cwd = session.cwd
             else:
                 session = self._existing_session(params.session, params, caller)
@@ -177,12 +182,23 @@ class Workflows(Part):
                 env=caller.env,
                 message=params.message,
                 key=params.key,
+                automatic=core.sessions.is_automatic(caller),
+                no_sandbox=params.no_sandbox,
             )
+            lacks = [it for confinement in self._engine.confinements(run) for it in confinement.check()]
         warnings = outlook.warnings(core, session, caller) if version.definition.takes_turns else []
-        return {**run.shown(), "warnings": warnings}
+        return {**self._shown(run), "warnings": [*warnings, *dict.fromkeys(lacks)]}
+
+    def _shown(self, run: Run) -> Json:
+        """One run, with the sandbox that its commands have now."""
+        sandboxes = (confinement.to_json() for confinement in self._engine.confinements(run))
+        return {
+            **run.shown(),
+            "sandbox": next(filter(None, sandboxes), None) if run.state == "running" else None,
+        }
 
     def _existing_session(self, name: str, params: Start, caller: Caller) -> Session:
-        options = set(RunnerParams.__struct_fields__) - {"cwd"}
+        options = set(RunnerParams.__struct_fields__) - {"cwd", "no_sandbox"}
         if any(getattr(params, key) not in (None, ()) for key in options):
             raise Invalid("--session has its own runner.", "Leave out --agent, --exec and their options.")
         session = self.core.sessions.check_open(self.core.sessions.controlled(name, caller))
@@ -198,7 +214,7 @@ class Workflows(Part):
         """The latest runs, oldest first: of all workflows, of one, or the one run with that id."""
         name = params.id if params.name is None else params.name
         if name is not None and (run := self._store.find_run(name)):
-            return [run.shown()]
+            return [self._shown(run)]
         clause, values = "1", list[object]()
         if name is not None:
             version = self._store.get(name)
@@ -239,7 +255,8 @@ class Workflows(Part):
     @tool("workflow_run", runs_commands=True)
     def run_tool(self, params: StartHere, caller: Caller) -> Json:
         """Carry out a published workflow in this session. Its prompts arrive as turns after this one."""
-        return self.run(Start(name=params.name, session="self", message=params.message), caller)
+        start = Start(name=params.name, session="self", message=params.message, no_sandbox=params.no_sandbox)
+        return self.run(start, caller)
 
 
 class WorkflowTarget:
@@ -256,11 +273,16 @@ class WorkflowTarget:
     def setup(self, ref: str, caller: Caller) -> Setup:
         return self._core.sessions.setup(_runner_for(self._store.get(ref), RunnerParams()), caller)
 
+    def scripts(self, ref: str) -> list[str]:
+        found = self._store.get(ref).definition
+        return [*found.scripts, *filter(None, [found.exec])]
+
     def fire(self, ref: str, firing: Firing) -> Started:
         core, version = self._core, self._store.get(ref)
-        caller = Caller(core.environments.unattended(firing.env), firing.cwd)
+        params = _runner_for(version, RunnerParams(no_sandbox=firing.no_sandbox))
+        setup = core.sessions.setup(params, Caller(firing.env, firing.cwd))
         session = core.sessions.create(
-            self.setup(ref, caller), created_by=firing.owner, env=caller.env, brake_group=firing.brake_group
+            setup, created_by=firing.owner, env=firing.env, brake_group=firing.brake_group
         )
         run = self._engine.begin(
             version,
@@ -269,6 +291,8 @@ class WorkflowTarget:
             cwd=session.cwd,
             message=firing.message,
             schedule=firing.schedule,
+            automatic=firing.owner is not None,
+            no_sandbox=firing.no_sandbox,
         )
         return Started(run.id, session.id)
 

@@ -82,6 +82,9 @@ class Run(msgspec.Struct, omit_defaults=True):
     state: State = "running"
     ended_at: float | None = None
     error: str | None = None
+    no_sandbox: bool = False
+    braked: bool = False  # No person started it, and the brake has yet to let it begin.
+    held: str | None = None  # Why it cannot go on for now.
 
     @property
     def ref(self) -> str:
@@ -102,6 +105,8 @@ class Run(msgspec.Struct, omit_defaults=True):
             "stepCount": self.step_count,
             "error": self.error,
             "schedule": self.schedule,
+            "noSandbox": self.no_sandbox,
+            "heldBecause": self.held if self.state == "running" else None,
             "startedAt": iso(self.started_at),
             "endedAt": iso_or_none(self.ended_at),
             "steps": [

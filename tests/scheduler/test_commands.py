@@ -52,7 +52,7 @@ def test_the_life_of_a_schedule(one_box):
     assert "At 02:30 every day (Europe/Rome)" in added and added.count(", here ") == 3 and "\x1b" not in added
     session = box.json("schedule", "run", "night")["sessionId"]
     reply = box.turns(session, 1)[0]["reply"]
-    assert "Tidy \x1b[31mup." in reply and reply.endswith("/tmp/.")
+    assert "Tidy \x1b[31mup." in reply and reply.endswith("/tmp/. secret")
     assert session in box.cli("schedule", "runs", "night").stdout
     changed = box.json("schedule", "update", "night", "--timezone", "UTC", "--turn-timeout", "5m")
     assert changed["cron"] == "30 2 * * *" and changed["nextAt"].endswith("T02:30:00Z")
