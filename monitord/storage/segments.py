@@ -7,7 +7,7 @@ is trimmed it stays as an empty file, because its name says where the open segme
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 OPEN_NAME = "events.jsonl"
@@ -49,19 +49,20 @@ class Snapshot:
     """The log's whole records at one moment. It stays readable while the daemon rotates the log."""
 
     def __init__(self, folder: str) -> None:
-        self._fds: dict[Segment, int] = {}
         while True:
-            closed = closed_segments(folder)
-            try:
-                fd = os.open(f"{folder}/{OPEN_NAME}", os.O_RDONLY)
-            except FileNotFoundError:
-                fd = os.open(os.devnull, os.O_RDONLY)
-            if closed[-1:] == closed_segments(folder)[-1:]:
-                break
-            os.close(fd)
-        base = closed[-1].end if closed else 0
-        current = Segment(base, base + whole_size(fd), f"{folder}/{OPEN_NAME}")
-        self._fds[current] = fd
+            with ExitStack() as undo:
+                closed = closed_segments(folder)
+                try:
+                    fd = os.open(f"{folder}/{OPEN_NAME}", os.O_RDONLY)
+                except FileNotFoundError:
+                    fd = os.open(os.devnull, os.O_RDONLY)
+                undo.callback(os.close, fd)
+                if closed[-1:] == closed_segments(folder)[-1:]:
+                    base = closed[-1].end if closed else 0
+                    current = Segment(base, base + whole_size(fd), f"{folder}/{OPEN_NAME}")
+                    undo.pop_all()
+                    break
+        self._fds = {current: fd}
         self._segments = [*(segment for segment in closed if segment.end > segment.start), current]
         self.start, self.base, self.end = self._segments[0].start, base, current.end
         self.inode = os.fstat(fd).st_ino  # Of the open segment, which starts at `base`.
