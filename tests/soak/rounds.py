@@ -52,9 +52,9 @@ def soak(rig, total, seed, say):
             counts += Audit(work, notices).run()
         last_notice = notices[-1]["seq"] if notices else last_notice
         rig.client.prune(older_than="0s")
-        shutil.rmtree(work.folder)
         leaks.check_mended(rig)
         leaks.check_nothing_is_left(rig, descriptors)
+        shutil.rmtree(work.folder)
         history.append(usage := rig.usage())
         say(
             f"{done} faults, {counts['turns']} turns; the daemon has {len(usage.descriptors)}"
