@@ -52,6 +52,7 @@ class CodexInstaller(Installer):
     def files(self) -> dict[Path, str]:
         server = {
             "env_vars": _VARIABLES,
+            "startup_timeout_sec": 60,  # Every wake needs this server, and a busy machine is slow to start it.
             "default_tools_approval_mode": "prompt",
             "tools": {tool: {"approval_mode": "approve"} for tool in SAFE_TOOLS},
         }
