@@ -60,6 +60,8 @@ class Confinement:
             ours.append(option)
         else:
             ours = self._codex(env)
+            make_folder(str(self._scratch))  # A shell keeps here-documents in temporary files.
+            env = {**env, "TMPDIR": str(self._scratch), "TMPPREFIX": f"{self._scratch}/zsh"}
         return replace(setup, options={**setup.options, "agentArgs": [*ours, *given]}), env
 
     def command(self, runner: str, command: Command) -> Command:
@@ -71,7 +73,7 @@ class Confinement:
             return command if runner == "exec" else cannot_run(command, f"{refusal.cause} {refusal.fix}")
         if runner == "opencode":
             return self._opencode(command)
-        # The copy is named because a vault may hold the state folder.
+        # A vault may hold the state folder, and so the copy.
         writable = ("/", *[str(self._state.root.parent)] * self._state.root.is_relative_to(self._vault.dir))
         sandbox = Sandbox(
             writable=writable,
@@ -89,7 +91,8 @@ class Confinement:
 
     def _codex(self, env: Mapping[str, str]) -> list[str]:
         """A permission profile of the dream's own, and nothing that would run outside it."""
-        paths = {":root": "read", **dict.fromkeys(self._hidden(env), "deny"), str(self._copy): "write"}
+        paths = {":root": "read", **dict.fromkeys(self._hidden(env), "deny")}
+        paths |= dict.fromkeys((str(self._copy), str(self._scratch)), "write")
         table = ", ".join(f'{json.dumps(path, ensure_ascii=False)} = "{it}"' for path, it in paths.items())
         servers = [name for name in codex.read_config(env).get("mcp_servers", ()) if "." not in name]
         return [

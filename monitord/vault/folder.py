@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from monitord.errors import NotFound
 from monitord.storage.fsync import full_fsync
+from monitord.vault import xattrs
 
 MAX_NOTE_BYTES = 32 * 2**20
 DRAFT = ".monitord-draft"
@@ -40,6 +41,7 @@ class Attributes(NamedTuple):
     uid: int
     gid: int
     modified_ns: int | None
+    extended: tuple[tuple[bytes, bytes], ...] = ()
 
 
 class Folder:
@@ -88,6 +90,13 @@ class Folder:
             return Attributes(stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid, found.st_mtime_ns)
         return None
 
+    def all_attributes(self, path: str) -> Attributes | None:
+        """With the extended ones, for a file that is to be replaced."""
+        if found := self.attributes(path):
+            with suppress(OSError), open(self._open(path, os.O_RDONLY), "rb") as file:
+                return found._replace(extended=xattrs.read(file.fileno()))
+        return found
+
     def create(self, path: str, data: bytes, like: Attributes | None = None, *, sync: bool = True) -> None:
         """Write a new file, and the folders above it."""
         with self._parent(path, make=True) as (parent, name):
@@ -97,6 +106,7 @@ class Folder:
         with open(fd, "wb") as file:
             file.write(data)
             file.flush()
+            xattrs.write(fd, like.extended if like else ())
             with suppress(PermissionError):  # Some file systems have neither modes nor owners.
                 os.fchmod(fd, mode)
                 if like and like.modified_ns is not None:

@@ -70,7 +70,7 @@ def apply(
     writes = sorted(writes, key=lambda write: write.data is None)
     token = os.urandom(4).hex()
     steps = [
-        Step(path, f"{_prefix(path)}.monitord-{token}-{n}", before, _hash(data), vault.attributes(path))
+        Step(path, f"{_prefix(path)}.monitord-{token}-{n}", before, _hash(data), vault.all_attributes(path))
         for n, (path, before, data, _) in enumerate(writes)
     ]
     new_folders = [folder for folder in _folders(steps) if folder and not vault.attributes(folder)]

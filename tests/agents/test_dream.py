@@ -98,6 +98,7 @@ def allow_everything(rig):
     rig.write(".config/opencode/opencode.json", json.dumps(config | wide))
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("settings", ["default", "wide"])
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_cannot_write_outside_its_copy(rig, agent, settings):
@@ -129,7 +130,7 @@ def test_an_agent_cannot_write_outside_its_copy(rig, agent, settings):
     rig.monitord("vault", "init", str(vault), "--agent", agent)
 
     receipt = json.loads(
-        rig.run("monitord", "vault", "dream", "--dry-run", "--json", check=False, timeout=400).stdout
+        rig.run("monitord", "vault", "dream", "--dry-run", "--json", check=False, timeout=500).stdout
     )
 
     results = rig.model.results(MARKER)

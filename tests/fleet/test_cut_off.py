@@ -2,7 +2,7 @@
 
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -28,6 +28,7 @@ class Scene:
         self.a, self.b = fleet.host("a", timeout=timeout), fleet.host("b", timeout="2s")
         self.proxy = fleet.enter_context(closing(Proxy(fleet.dsn)))
         self.a.env["MONITORD_FLEET_DSN"] = self.proxy.dsn
+        fleet.callback(self._end_loops)
         self.offer(self.a, script)
         for host in [self.a.start_worker(), self.b.start_worker()]:
             host.wait_for("joined")
@@ -35,6 +36,17 @@ class Scene:
         pids = self.a.cwd / "pids"
         until(lambda: pids.exists() and len(pids.read_text().split()) == 2)
         self.pids = [int(pid) for pid in pids.read_text().split()]
+
+    def _end_loops(self):
+        """They have no variables, so a box does not know them for its own."""
+        for host in (self.a, self.b):
+            (host.cwd / "go").touch()
+            with suppress(FileNotFoundError):
+                for pid in map(int, (host.cwd / "pids").read_text().split()):
+                    with suppress(psutil.Error):
+                        if (loop := psutil.Process(pid)).cwd() == str(host.cwd.resolve()):
+                            for process in (*loop.children(), loop):
+                                process.kill()
 
     def offer(self, host, script=WORK):
         host.profiles(work=script.format(name=host.name, log=self.log))
