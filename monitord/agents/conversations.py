@@ -132,8 +132,12 @@ class Conversations:
     def fix_environment(self, session: Session) -> None:
         """Give an agent that has no environment of its own the session's, before its calls can change that."""
         environments, owner = self._core.environments, self.owner(session.id)
-        if session.state != "closed" and owner not in environments.owners_in(session.id):
+        if session.state == "closed" or owner in (owners := environments.owners_in(session.id)):
+            return
+        if session.id in owners:
             environments.copy(session.id, owner, session.id)
+        else:  # Whoever made the session brought no environment.
+            environments.remember(owner, session.id, environments.for_command(session.id))
 
     def withheld_from_servers(self, session: Session) -> Mapping[str, str]:
         """What the agent gives its shell commands, if it gives its MCP servers less."""
