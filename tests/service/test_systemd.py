@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -33,10 +34,11 @@ def served(box, manager):
 
 
 def stands_by(box, manager):
-    with suppress(psutil.Error):
+    """It waits for the lock on the state folder."""
+    with suppress(OSError):
         pid = manager.main_pid()
-        files = [file.path for file in psutil.Process(pid).open_files()] if pid else []
-        return pid != daemon_pid(box) and str(box.state / "daemon.lock") in files
+        files = [link.readlink() for link in Path(f"/proc/{pid}/fd").iterdir()]
+        return pid != daemon_pid(box) and box.state in files
 
 
 def test_install_twice_then_uninstall(box, manager, service):
