@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monitord import Client, Refused
+from monitord import Client, Refused, open_host
 from monitord.sessions.model import Session
 from monitord.sessions.store import DEFAULT_BRAKE, Setup, shared_limit
 from tests.core.test_descent import braked, notify_with
@@ -141,3 +141,16 @@ def test_a_job_with_no_session_is_not_the_operator(one_box):
     assert (box.cwd / "statuses").read_text().split() == ["1", "1", "0", "0", "0"]
     assert box.client.show_session("held")["state"] == "paused"
     assert [notice["read"] for notice in box.client.notices()] == [False]
+
+
+@pytest.mark.anyio
+async def test_a_session_that_replaces_a_closed_one_is_still_braked(state):
+    async with open_host(state) as host:
+        client, sessions = host.client, host.core.sessions
+        await client.new_session("first", max_turns_per_hour=1)
+        await client.wake("first", "go", delay="0s")
+        await client.next_message("first")
+        await client.close_session("first")
+        sessions.create(Setup("pull", {}, "/"), id="second", replaces=sessions.get("first"))
+        await client.wake("second", "go", delay="0s")
+        assert (await client.show_session("second"))["waitingOn"][0]["kind"] == "brake"
