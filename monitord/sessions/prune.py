@@ -10,11 +10,12 @@ import anyio
 from monitord.clock import HOUR, parse_duration
 from monitord.sessions.caller import Caller
 from monitord.sessions.core import Core
+from monitord.sessions.model import dump
 from monitord.sessions.operations import Params, operation
 from monitord.storage import vacuum
 from monitord.storage.ledger import STORAGE_ERRORS
 
-_BATCH = 500
+_BATCH, _GROUP = 500, 16
 _SLICE = 0.005  # How long one transaction may keep the loop, apart from its commit.
 _STEPS_ON_A_FULL_DISK = 4  # The journal then has little room.
 _PAUSE = 0.0005  # A call takes several rounds of the loop, and should not wait for a slice in each.
@@ -66,12 +67,14 @@ class PruneApi:
 
     def _forget(self, batch: tuple[str, ...], children: list[tuple[str, str]]) -> Iterator[None]:
         core = self.core
-        for session_id in batch:
-            # One session may hold too many rows for one step.
+        for group in batched(batch, _GROUP, strict=False):
+            # A session may hold too many rows for one step.
             for table, column in children:
-                yield from vacuum.delete_rows(core.ledger, table, f"{column} = ?", session_id)
-            core.sessions.forget(session_id)
-            core.logs.forget(session_id)
+                of_group = f"{column} IN (SELECT value FROM json_each(?))"
+                yield from vacuum.delete_rows(core.ledger, table, of_group, dump(group))
+            for session_id in group:
+                core.sessions.forget(session_id)
+                core.logs.forget(session_id)
             yield
 
     def _forget_notices(self) -> Iterator[None]:
