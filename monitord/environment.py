@@ -26,9 +26,10 @@ _SELECTORS = frozenset(
     CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN CUDA_VISIBLE_DEVICES MONITORD_LIMITS""".split()  # noqa: SIM905
 )
 
-# A shell sets these itself, or they describe a terminal or a login that a reboot has ended anyway.
+# A shell sets these itself, or they are about a terminal or a login that a reboot has ended anyway.
 _EPHEMERAL = (
     r"_|PWD|OLDPWD|SHLVL|PS[0-4]|COLUMNS|LINES|(COLOR)?TERM(_\w+|INFO)?|LS_?COLORS|TMUX(_\w+)?|STY|WINDOWID"
+    r"|(GIT_)?EDITOR|VISUAL|PAGER"
     r"|SSH_(TTY|CLIENT|CONNECTION)|XDG_(SESSION_\w+|SEAT|VTNR)|(ITERM|KITTY|WEZTERM|VTE|KONSOLE|GNOME|MONITORD)_\w+"
 )
 
