@@ -143,9 +143,11 @@ class Child:
         with suppress(BlockingIOError):
             while held:
                 held = bool(os.read(self._bell, 16))
-        with suppress(FileNotFoundError):
+        try:
             numbers, self.remarks = _read_status(self.folder)
             self.wrapper, self.pid, self.status = [*numbers, None, None, None][:3]
+        except FileNotFoundError:
+            self.wrapper = self.wrapper or tree.find_wrapper(self.name)
         self.running = held and self.status is None
 
     def silent_for(self) -> float:

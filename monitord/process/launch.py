@@ -93,10 +93,13 @@ def launch(folder: str, command: Command, spawner: Spawner) -> None:
     argv, env = wrap(folder, os.path.basename(folder), command.env)
     with ExitStack() as stack:
         # The bell stays open on its way to the wrapper, so one with no writer means that none runs or will.
-        fifos = [
-            stack.enter_context(open(f"{folder}/{name}", "wb", 0)) for name in ("bell", "stdout", "stderr")
-        ]
-        spawner.start(argv, env, command.cwd, [fifo.fileno() for fifo in fifos], f"{folder}/status")
+        fifos = []
+        for name in ("bell", "stdout", "stderr"):
+            fifos.append(
+                os.open(f"{folder}/{name}", os.O_WRONLY)
+            )  # A plain file must not stand in for a deleted one.
+            stack.callback(os.close, fifos[-1])
+        spawner.start(argv, env, command.cwd, fifos, f"{folder}/status")
 
 
 def discard_output(fd: int) -> None:

@@ -119,6 +119,14 @@ def wrappers_of(job: str) -> list[int]:
     return [pid for pid in psutil.pids() if is_wrapper(pid, job)]
 
 
+def find_wrapper(job: str) -> int | None:
+    for pid in wrappers_of(job):
+        with suppress(*_GONE):
+            if os.getsid(pid) == pid:
+                return pid
+    return None
+
+
 def are_draining(pids: Iterable[int]) -> bool:
     """Whether one of them reads a pipe that none of them writes to, and so has only a backlog left to pass on."""
     inputs, written = set(), set()

@@ -30,7 +30,7 @@ _SCRIPT = """\
 unset MONITORD_WRAPPER
 trap : HUP INT QUIT PIPE ALRM TERM USR1 USR2
 exec 3<&0 4>&1 5>&2 6<{folder}/stdout 7<{folder}/stderr 8<>{folder}/release </dev/null >>{folder}/status 2>/dev/null
-echo $$ || exit
+[ -p {folder}/release ] && echo $$ || exit
 {start}
 exec 4>&- 5>&-; until echo "$1"; do {sleep} 1; done; echo >&3; exec 3>&-
 until read -r MONITORD_LINE <&8; do :; done

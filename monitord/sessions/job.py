@@ -143,10 +143,10 @@ class Job:
             raise
 
     async def started(self) -> int | None:
-        """The command's pid, or None if its wrapper died first."""
+        """The command's pid, or None if its wrapper died or its folder was deleted first."""
         child = self.child
         assert child
-        while child.running and not child.pid:
+        while child.running and not child.pid and (not child.wrapper or child.is_whole()):
             await child.changed(_START_POLL)  # On macOS, a wrapper that dies rings no bell.
             await self.core.persist(child.refresh)
         with suppress(*STORAGE_ERRORS):
@@ -257,11 +257,9 @@ class Job:
         """End a command whose folder has been deleted. Returns whether there was one."""
         if not self.progress.launched or self.plan.boot != boot_id():
             return False
-        name = self.plan.name
-        wrappers = await anyio.to_thread.run_sync(tree.wrappers_of, name)
-        await tree.end(wrappers[0] if wrappers else None, name, self.plan.grace)
-        for wrapper in wrappers:
-            tree.kill_wrapper(wrapper, name)
+        wrapper = await anyio.to_thread.run_sync(tree.find_wrapper, self.plan.name)
+        await tree.end(wrapper, self.plan.name, self.plan.grace)
+        tree.kill_wrapper(wrapper, self.plan.name)
         return True
 
     async def _end_tree(self, child: Child) -> tuple[str, ...]:

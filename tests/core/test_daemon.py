@@ -206,7 +206,7 @@ def test_state_is_private_and_commands_keep_their_umask(box):
     assert not psutil.Process(box.client.status()["pid"]).net_connections("inet")
 
 
-def test_the_daemon_raises_its_file_limit_and_children_get_the_old_one(box):
+def test_the_daemon_raises_its_file_limit_and_children_get_their_callers(box):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     box.cli(
         "sessions",
@@ -217,7 +217,7 @@ def test_the_daemon_raises_its_file_limit_and_children_get_the_old_one(box):
     )
     for _ in range(30):
         box.client.start_monitor("s", "ulimit -Sn; sleep 300")
-    until(lambda: box.lines("s") == ["64"] * 30)
+    until(lambda: box.lines("s") == [str(resource.getrlimit(resource.RLIMIT_NOFILE)[0])] * 30)
 
 
 def test_a_sandbox_that_denies_the_socket(one_box, monkeypatch):
