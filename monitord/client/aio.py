@@ -9,7 +9,7 @@ import anyio.lowlevel
 
 from monitord.client.base import BaseClient
 from monitord.client.connection import Connection
-from monitord.client.methods import Awaiting, Duration, Time, to_params
+from monitord.client.methods import Awaiting, Duration, Time
 from monitord.client.results import Json
 from monitord.storage.async_files import read_log
 from monitord.storage.reader import parse
@@ -42,7 +42,7 @@ class AsyncClient(BaseClient, Awaiting):
         """Call any socket method. Parameter names may be in snake_case."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         with self._connection() as connection:
-            return await self._taker.calling(connection, method, to_params(params))
+            return await self._taker.calling(connection, method, self._params(method, params))
 
     async def events(
         self,

@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 from monitord.client.connection import Connection
 from monitord.client.methods import Duration, Methods, Path, Time, to_params
@@ -14,6 +16,9 @@ from monitord.storage.filters import Filter
 from monitord.storage.reader import LogReader
 
 _MOST_IDLE = 8
+
+# The state folder and the session whose Python runner is calling. Descent cannot tell, as it has no process.
+IN_TURN = ContextVar[tuple[str, str] | None]("monitord turn", default=None)
 
 
 class BaseClient(Methods):
@@ -50,6 +55,13 @@ class BaseClient(Methods):
                 self._idle.append(connection)
             else:
                 connection.close()
+
+    def _params(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """What a Python runner sends is from its session, so that the brake counts it."""
+        params = to_params(arguments)
+        if method == "sessions.send" and (turn := IN_TURN.get()) and turn[0] == self.paths.home:
+            params.setdefault("from", turn[1])
+        return params
 
     def close(self) -> None:
         while self._idle:

@@ -5,7 +5,7 @@ from typing import Any
 
 from monitord.client.base import BaseClient
 from monitord.client.connection import run_blocking
-from monitord.client.methods import Blocking, Duration, Time, to_params
+from monitord.client.methods import Blocking, Duration, Time
 from monitord.client.results import Json
 from monitord.storage.reader import parse
 
@@ -22,7 +22,7 @@ class Client(BaseClient, Blocking):
     def call(self, method: str, /, **params: Any) -> Any:
         """Call any socket method. Parameter names may be in snake_case."""
         with self._connection() as connection:
-            return run_blocking(self._taker.calling(connection, method, to_params(params)))
+            return run_blocking(self._taker.calling(connection, method, self._params(method, params)))
 
     def events(
         self,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import anyio
 from msgspec.structs import replace
 
+from monitord.client.base import IN_TURN
 from monitord.process.launch import Command
 from monitord.process.sandbox import Sandbox
 from monitord.sessions.caller import Caller
@@ -130,7 +131,8 @@ class CallableRunner(Runner):
             turn.session_id, message.id, message.origin, turn.conversation_id, message.text, turn.prompt
         )
         try:
-            result = await call_users(self._function, request)
+            with IN_TURN.set((turn.core.paths.home, turn.session_id)):
+                result = await call_users(self._function, request)
         except Exception as error:
             return Outcome("failed", error=one_line(f"it raised {error!r}", 500))
         if isinstance(result, Outcome):

@@ -8,7 +8,7 @@ from monitord import Client, Refused, open_host
 from monitord.sessions.model import Session
 from monitord.sessions.store import DEFAULT_BRAKE, Setup, shared_limit
 from tests.core.test_descent import braked, notify_with
-from tests.harness import until
+from tests.harness import read_events, until
 
 
 @pytest.fixture
@@ -154,3 +154,20 @@ async def test_a_session_that_replaces_a_closed_one_is_still_braked(state):
         sessions.create(Setup("pull", {}, "/"), id="second", replaces=sessions.get("first"))
         await client.wake("second", "go", delay="0s")
         assert (await client.show_session("second"))["waitingOn"][0]["kind"] == "brake"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("kind", ["async", "in a thread"])
+async def test_a_python_runner_that_sends_to_itself_is_braked(state, kind):
+    async def again(turn):
+        await host.client.send(turn.session_id, "again")
+
+    def again_in_a_thread(turn):
+        with Client(state) as client:
+            client.send(turn.session_id, "again")
+
+    async with open_host(state, runners={"r": again if kind == "async" else again_in_a_thread}) as host:
+        await host.client.new_session("s", runner="r", max_turns_per_hour=3)
+        await host.client.send("s", "go")
+        assert (await host.client.notices(wait=True))[0]["kind"] == "brake"
+        assert [it["origin"] for it in read_events(state, "s", "turn.started")] == ["user", *["send"] * 3]
