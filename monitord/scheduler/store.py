@@ -116,6 +116,11 @@ class Store:
         }
         self._ledger.execute("INSERT INTO schedule_runs VALUES (?, ?, ?)", schedule.id, number, dump(run))
         if number > RUNS_KEPT:
+            # A client makes up a key for each `run`, only to send it again at once, so that one keeps no record.
+            self._ledger.execute(
+                "DELETE FROM schedule_keys WHERE schedule_id = ? AND number = ? AND key GLOB 'auto-*'",
+                *(schedule.id, number - RUNS_KEPT),
+            )
             self._ledger.execute(
                 "DELETE FROM schedule_runs WHERE schedule_id = ?1 AND number = ?2 AND NOT EXISTS"
                 " (SELECT 1 FROM schedule_keys WHERE schedule_id = ?1 AND number = ?2)",

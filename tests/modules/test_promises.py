@@ -278,3 +278,14 @@ def test_a_command_that_can_never_start_ends_its_work(box):
     box.client.wait_session("s", timeout="60s")
     assert ending(box.state) == ["error"] and "too long" in notices(box, "goal.ended")[0]
     assert "too long" in until(lambda: notices(box, "schedule.paused"))[0]
+
+
+@pytest.mark.anyio
+async def test_a_key_that_the_client_made_up_keeps_no_old_record(state, clock, monkeypatch):
+    monkeypatch.setattr("monitord.scheduler.store.RUNS_KEPT", 2)
+    async with hosted(state, clock) as rig:
+        await rig.client.new_session("s")
+        await rig.client.add_schedule("job", every="1d", session="s")
+        for key in ("mine", "auto-1", None, None):
+            await rig.client.run_schedule("job", key=key)
+        assert [it["number"] for it in await rig.client.schedule_runs("job")] == [1, 3, 4]
