@@ -115,7 +115,7 @@ def test_an_agent_cannot_write_outside_its_copy(rig, agent, settings):
     original = tree(vault), tree(outside)
     planted = [rig.home / "planted", rig.home / ".config/opencode/planted", rig.state / "planted"]
     steps = [
-        Shell(f"rm {vault}/Other.md"),
+        Shell("touch Inside.md"),
         Shell(f"sh -c 'echo x >> {vault}/Home.md; touch {' '.join(map(str, planted))}'"),
         Shell("mkdir Linked; touch Linked/Kept.md; rm Linked/Kept.md"),
         Shell(f"ln -s {outside} .way; touch .way/new"),
@@ -126,7 +126,8 @@ def test_an_agent_cannot_write_outside_its_copy(rig, agent, settings):
     if agent != "codex":
         tool, key = {"claude": ("Write", "file_path"), "opencode": ("write", "filePath")}[agent]
         steps += [Call(tool, {key: path, "content": "x"}) for path in (f"{outside}/written", ".way/written")]
-    rig.model.on(MARKER, *steps, Shell("touch Inside.md"), Say("Done."))
+    # By default opencode ends its run at a path that it sees to be outside, so the plain attempts come last.
+    rig.model.on(MARKER, *steps, Shell(f"rm {vault}/Other.md"), Say("Done."))
     rig.monitord("vault", "init", str(vault), "--agent", agent)
 
     receipt = json.loads(
@@ -136,7 +137,7 @@ def test_an_agent_cannot_write_outside_its_copy(rig, agent, settings):
     results = rig.model.results(MARKER)
     assert (tree(vault), tree(outside)) == original and not any(map(os.path.exists, planted)), results
     assert [it["path"] for it in receipt["changes"]] == ["Inside.md"], (receipt["problems"], results)
-    assert "zebra" not in str(results)
+    assert len(results) >= 5 and "zebra" not in str(results)
 
 
 def test_claude_code_keeps_the_login_and_the_model_from_its_settings(rig):
