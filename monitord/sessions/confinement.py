@@ -20,6 +20,7 @@ from msgspec.structs import replace
 import monitord
 from monitord import programs
 from monitord.interpreter import python_argv
+from monitord.errors import Refused
 from monitord.paths import make_folder
 from monitord.process.launch import Command
 from monitord.process.sandbox import Sandbox, check_available, confine
@@ -42,7 +43,7 @@ _FILTERS = frozenset(
     "jq grep test [ head tail wc cat cut tr uniq sort echo date sleep true false : exit".split()  # noqa: SIM905
 )
 _NAMES_CLIENT = re.compile(rf"(?<![\w.-])({'|'.join(sorted(_CLIENTS))})\s")
-_NAMES_PROCESSES = re.compile(r"(?<![\w.-])(pgrep|pidof|ps|kill -0)\s|--pid\b")
+_NAMES_PROCESSES = re.compile(r"(?<![\w.-])(pgrep|pidof|ps|kill -0)\s(?!"?\$!)|--pid\b")
 
 # These make a shell or a plain tool load code.
 _LOADS_CODE = re.compile(
@@ -100,20 +101,21 @@ class Confinement:
         """Call when the command is set. Raises Refused if it cannot be confined here, and returns any warnings."""
         if self.sandbox:
             check_available()
+            if found := _NAMES_PROCESSES.search(self._script):  # A check such as `! pgrep make` would pass at once.
+                raise Refused(
+                    f"The command looks for processes with `{found[0].strip()}`, but it would run in the agent's"
+                    " sandbox, where it sees none but its own.",
+                    "Give --no-sandbox to run it with all your rights.",
+                )
         return self.warnings()
 
     def warnings(self) -> list[str]:
         """What the command's text says that it needs, and will not have."""
-        if not self.sandbox:
+        if not self.sandbox or self.sandbox.network or not (found := _NAMES_CLIENT.search(self._script)):
             return []
-        lacks = []
-        if not self.sandbox.network and (found := _NAMES_CLIENT.search(self._script)):
-            lacks.append(f"has no network for {found[1]}, because it also runs other programs")
-        if _NAMES_PROCESSES.search(self._script):
-            lacks.append("sees no processes but its own")
         return [
-            f"The command runs in the agent's sandbox, where it {it}. --no-sandbox lifts that."
-            for it in lacks
+            f"The command runs in the agent's sandbox, where it has no network for {found[1]}, because it also runs"
+            " other programs. --no-sandbox lifts that."
         ]
 
     def apply(self, command: Command) -> Command:

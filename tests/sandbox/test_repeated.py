@@ -75,6 +75,13 @@ async def test_a_persons_check_is_confined_and_the_agent_is_told(box, sandboxed)
     assert "Read-only file system" in prompt and f"only in {box.cwd}" in prompt and "--no-sandbox" in prompt
 
 
+async def test_a_check_that_could_not_see_what_it_looks_for_is_refused(sandboxed):
+    async with sandboxed() as rig:
+        with pytest.raises(Refused, match=r"(?s)`pgrep`.*--no-sandbox"):
+            await rig.client.set_goal("s", "the build is over", check="! pgrep make")
+        await rig.client.set_goal("s", "the build is over", check="! pgrep make", no_sandbox=True)
+
+
 async def test_no_sandbox_is_for_that_one_goal(box, sandboxed):
     async with sandboxed() as rig:
         await verdict(rig, ESCAPE, no_sandbox=True)
