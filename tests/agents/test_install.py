@@ -83,7 +83,8 @@ def test_codex_hooks_work_once_trusted_and_the_trust_is_removed(rig):
     rig.monitord("install", "codex")
     assert problems(rig, "codex")["hooks"]["status"] == "note"
     hold = Hold(Say("done"))
-    rig.model.on("first words", Call("show_session", {}))
+    rig.allow_shell_wakes()  # A terminal takes a prompt before its MCP servers are up.
+    rig.model.on("first words", Shell("monitord sessions show self"))
     rig.model.on("long work", hold)
     terminal = rig.terminal("codex", trust_hooks=True)
     terminal.submit("first words")
