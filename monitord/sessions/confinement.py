@@ -19,8 +19,8 @@ from msgspec.structs import replace
 
 import monitord
 from monitord import programs
-from monitord.interpreter import python_argv
 from monitord.errors import Refused
+from monitord.interpreter import python_argv
 from monitord.paths import make_folder
 from monitord.process.launch import Command
 from monitord.process.sandbox import Sandbox, check_available, confine
@@ -43,7 +43,7 @@ _FILTERS = frozenset(
     "jq grep test [ head tail wc cat cut tr uniq sort echo date sleep true false : exit".split()  # noqa: SIM905
 )
 _NAMES_CLIENT = re.compile(rf"(?<![\w.-])({'|'.join(sorted(_CLIENTS))})\s")
-_NAMES_PROCESSES = re.compile(r"(?<![\w.-])(pgrep|pidof|ps|kill -0)\s(?!"?\$!)|--pid\b")
+_NAMES_PROCESSES = re.compile(r"(?<![\w.-])(pgrep|pidof|ps|kill -0)\s(?!.?\$!)|--pid\b")
 
 # These make a shell or a plain tool load code.
 _LOADS_CODE = re.compile(
@@ -101,7 +101,9 @@ class Confinement:
         """Call when the command is set. Raises Refused if it cannot be confined here, and returns any warnings."""
         if self.sandbox:
             check_available()
-            if found := _NAMES_PROCESSES.search(self._script):  # A check such as `! pgrep make` would pass at once.
+            if found := _NAMES_PROCESSES.search(
+                self._script
+            ):  # A check such as `! pgrep make` would pass at once.
                 raise Refused(
                     f"The command looks for processes with `{found[0].strip()}`, but it would run in the agent's"
                     " sandbox, where it sees none but its own.",
