@@ -52,6 +52,8 @@ class Message(TypedDict):
 class Delivery(Message):
     prompt: str
     late: bool
+    redelivered: bool
+    turnId: str
 
 
 class Monitor(TypedDict):
@@ -77,6 +79,7 @@ class Monitor(TypedDict):
     deliverTo: str
     restarts: int
     restartAt: str | None
+    survivors: list[str]
     noSandbox: bool
     sandbox: NotRequired[Sandbox | None]
     hints: NotRequired[list[str]]

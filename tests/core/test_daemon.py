@@ -113,7 +113,7 @@ def test_a_token_survives_a_restart_in_memory_only(box):
     old = box.client.status()["pid"]
     assert box.json("daemon", "restart")["pid"] != old
     assert reply() == "10,,C"
-    box.kill_daemon()
+    box.reboot()
     (box.state / "env").write_bytes(b'\xef\xbb\xbf# mine\r\nexport EXTRA="a b"\r\n')
     assert reply() == "0,a b,C"
     box.cli("sessions", "show", "self", env={"TOKEN": "secret-second", "MONITORD_SESSION_ID": "s"})
