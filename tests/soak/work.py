@@ -11,7 +11,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from monitord import Client, MonitordError, Unreachable
+from tests.harness import PATIENCE
 from tests.soak.costs import Costs
+from tests.soak.rig import require
 
 FLOOD_BYTES = 70 << 20  # More than the disk holds.
 HIT_EVERY = 7
@@ -46,7 +48,7 @@ class Work:
         self.lingering = ExitStack()
         self.lingering.callback(self.client.close)
         self.requests = []
-        self.failure = None
+        self.failure = self._latest = None
         self._tags = (f"{self.name}-{count}" for count in itertools.count())
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -68,9 +70,12 @@ class Work:
         self._thread.start()
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, error, *_):
         self._over.set()
-        self._thread.join(60)
+        if error:
+            return
+        self._thread.join(PATIENCE)
+        require(not self._thread.is_alive(), "a request was never answered", self._latest)
         if self.failure:
             raise self.failure
 
@@ -94,7 +99,7 @@ class Work:
             self.failure = error
 
     def _ask(self, request, method, *args, **options):
-        asked_at = time.monotonic()
+        asked_at, self._latest = time.monotonic(), request
         try:
             request.reply, request.fate = method(*args, **options), "acknowledged"
         except MonitordError as error:
