@@ -46,6 +46,10 @@ class Audit:
         require(not found or request.fate != "refused", "a refused request was carried out", request)
         return found[0] if found else None
 
+    def _dropped(self, jobs, **source):
+        """Whether the log says that the end of a harmed job's output is missing."""
+        return jobs and self.find("log.dropped", **source) and self.excuses.use(jobs[-1])
+
     def run(self):
         for check in (self.requests, self.turns, self.messages, self.monitors, self.goals, self.schedules):
             check()
@@ -100,7 +104,9 @@ class Audit:
         else:
             output = [it["line"] for it in self.find("turn.output", messageId=message, stream="stdout")]
             whole = jobs and final[0]["reply"] == message and output in ([message], [message] * len(jobs))
-            require(whole, LOST, "a turn's output", jobs, final, output)
+            require(
+                whole or self._dropped(jobs, messageId=message), LOST, "a turn's output", jobs, final, output
+            )
             require(self.prompts[message] == started[-1]["prompt"], LOST, "the prompt of", message, jobs)
             require(not removed, "a message ran though it was removed", removed)
             self.counts["turns"] += 1
@@ -153,7 +159,8 @@ class Audit:
         counted = [
             line for line in stderr if line.isdigit()
         ]  # A shell whose directory is gone also says that.
-        if self._is_cut_short(end, jobs) or end["state"] == "timeout":
+        cut_short = self._is_cut_short(end, jobs) or self._dropped(jobs, monitorId=monitor)
+        if cut_short or end["state"] == "timeout":
             require(end["state"] != "timeout" or self.costs.time_passed, "a timeout came too soon", end)
             # It may have been cut off in the middle of a line.
             require("\n".join(expected).startswith("\n".join(stdout)), LOST, jobs, end, stdout)
@@ -186,15 +193,18 @@ class Audit:
         """Its log is trimmed to leave the disk room, so that has only its last lines."""
         if request.fate != "acknowledged":
             return
-        rig, kept, trimmed = self.work.rig, [], False
+        rig, kept, trimmed, dropped = self.work.rig, [], False, False
         end = rig.client.show_monitor(request.reply["id"])
         for block in LogReader(Paths(rig.box.state), request.session).read():
             kept += map(int, re.findall(rb'"stream":"stdout","line":"(\d+) ', block))
             trimmed |= b'"type":"log.trimmed"' in block
+            dropped |= b'"type":"log.dropped"' in block
         require(not kept or kept == list(range(kept[0], kept[-1] + 1)), LOST, "lines of the flood", jobs, end)
         if self._is_cut_short(end, jobs):
             told = self.find("notice", kind="monitor.lost", monitorId=end["id"])
             require(told or end["state"] == "exited", SILENT, end)
+            return
+        if dropped and self.excuses.use(jobs[0]):
             return
         last = request.facts["lines"]
         require(
