@@ -55,6 +55,11 @@ def alive(pid):
     return False
 
 
+def _is_closed(process):
+    pipes = (process.stdin, process.stdout, process.stderr)
+    return process.returncode is not None and all(pipe.closed for pipe in pipes if pipe)
+
+
 def _is_keeper(process):
     with suppress(psutil.Error):
         return process.cmdline()[:1] == [KEEPER_NAME]
@@ -103,12 +108,15 @@ class Box:
         self.home.mkdir(exist_ok=True)
         self.cwd.mkdir(exist_ok=True)
         self.env = scrubbed(self.home, MONITORD_HOME=str(self.state), MONITORD_BACKEND=backend)
+        self._started = []
         self.client = monitord.Client(self.state, env=self.env, cwd=self.cwd)
 
     def popen(self, *args, env=None, cwd=None, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
         command = [BIN / "monitord", *(arg if isinstance(arg, bytes) else str(arg) for arg in args)]
-        return subprocess.Popen(command, env={**self.env, **(env or {})}, cwd=cwd or self.cwd, **options)
+        process = subprocess.Popen(command, env={**self.env, **(env or {})}, cwd=cwd or self.cwd, **options)
+        self._started = [*(it for it in self._started if not _is_closed(it)), process]
+        return process
 
     def cli(self, *args, status=0, input="", **options):
         """Run the command, and check its exit status unless `status` is None."""
@@ -193,6 +201,9 @@ class Box:
         """End everything, and fail if the daemon has recorded a bug."""
         self.client.close()
         self._kill_all()
+        for process in self._started:
+            with suppress(BrokenPipeError), process:
+                process.kill()
         errors = [
             event["payload"]["traceback"]
             for event in self.events(None, "trace")

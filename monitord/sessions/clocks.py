@@ -8,8 +8,10 @@ from monitord.clock import MINUTE, Clock
 from monitord.process.platform import boot_id
 from monitord.storage.ledger import STORAGE_ERRORS, Ledger
 
-# Only wakes and slots are for a time of day. The `run_at` of any other message is its pace and its place in line.
-_PACED = "state = 'queued' AND origin NOT IN ('wake', 'schedule')"
+# Only wakes and slots are for a time of day, and only until that has come. The `run_at` of any other message is its
+# pace and its place in line. ?1 is the jump, and ?2 the time just before it.
+_MOVES = """state IN ('queued', 'running') AND CASE WHEN origin IN ('wake', 'schedule')
+    THEN ?1 < 0 AND run_at <= ?2 ELSE ?1 < 0 OR run_at > ?2 END"""
 
 
 class Clocks:
@@ -57,7 +59,7 @@ class Clocks:
         """`before` is what the wall clock would show without the jump."""
         moved = self._ledger.all(
             "UPDATE messages SET run_at = round(run_at + ?1, 3), created_at = round(created_at + ?1, 3)"
-            f" WHERE {_PACED} AND (?1 < 0 OR run_at > ?2) RETURNING session_id",
+            f" WHERE {_MOVES} RETURNING session_id",
             jump,
             before,
         )

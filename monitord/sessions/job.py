@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from monitord.clock import DAY
 from monitord.process import tree
-from monitord.process.child import Child, signal_name
+from monitord.process.child import STREAMS, Child, signal_name
 from monitord.process.launch import Command
 from monitord.process.lines import MAX_LINE
 from monitord.process.platform import boot_id
@@ -60,6 +60,7 @@ class Ending(NamedTuple):
     cause: str | None = None  # Why it was lost, if that is known. It completes "… because".
     swept: tuple[str, ...] = ()  # What it had left in the background, and monitord ended.
     survivors: tuple[str, ...] = ()  # What monitord could not end.
+    output_cut: bool = False  # Its exit status is known, but its last output may have been lost.
 
     @property
     def signal(self) -> str | None:
@@ -73,9 +74,10 @@ class Ending(NamedTuple):
             return f"was lost{why}, so its exit code is unknown"
         if self.reason:
             return "reached its timeout and was killed" if self.reason == "timeout" else "was stopped"
+        cut = ", and its last output may be missing" * self.output_cut
         if self.signal:
-            return f"was killed by {self.signal} (exit code {self.status})"
-        return f"exited with code {self.status}"
+            return f"was killed by {self.signal} (exit code {self.status}){cut}"
+        return f"exited with code {self.status}{cut}"
 
 
 class NeverRan(OSError):
@@ -295,6 +297,12 @@ class Job:
         if not (child := self.child):
             deleted = await self._end_without_folder()
             return self._ending(None, unseen=True)._replace(cause=_DELETED if deleted else None)
+        # A wrapper keeps the FIFOs until a daemon has drained them, so without it their content has gone.
+        cut = (
+            child.found_ended
+            and child.status is not None
+            and not tree.is_wrapper(child.wrapper or 0, child.name)
+        )
         outputs = [Output(self, stream, spool) for stream, spool in child.spools.items()]
         self._following, self._drained = True, False
         try:
@@ -308,7 +316,23 @@ class Job:
         finally:
             self._following = False
         self.check_ran()
-        return self._ending(child.status, child.found_ended)._replace(survivors=survivors)
+        ending = self._ending(child.status, child.found_ended)._replace(survivors=survivors, output_cut=cut)
+        if cut and self.plan.source:
+            await self.core.persist(self._tell_of_cut_output, ending)
+        return ending
+
+    def log_dropped(self, stream: str) -> None:
+        """Mark in the log that the rest of this stream is missing."""
+        if (source := self.plan.source) and not self.finished:
+            names = {"monitorId" if source.startswith("mon_") else "messageId": source}
+            self.core.logs.emit(self.plan.session_id, "log.dropped", **names, stream=stream)
+
+    def _tell_of_cut_output(self, ending: Ending) -> None:
+        text = f"The command of {self.plan.source} {ending.summary}: monitord was cut off before it could read that."
+        with self.core.ledger.transaction():
+            if self.core.notices.add(self.plan.session_id, "log.dropped", text, once=f"cut {self.plan.name}"):
+                for stream in STREAMS:
+                    self.log_dropped(stream)
 
     def _ending(self, status: int | None, unseen: bool) -> Ending:
         progress = self.progress

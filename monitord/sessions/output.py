@@ -116,12 +116,7 @@ class Output:
         job = self.job
         self._unconfirmed.clear()
         await self._settle()
-        if job.plan.source and not job.finished:
-            names = {"monitorId" if job.plan.source.startswith("mon_") else "messageId": job.plan.source}
-            emit = partial(
-                job.core.logs.emit, job.plan.session_id, "log.dropped", **names, stream=self.stream
-            )
-            await job.core.persist(emit)
+        await job.core.persist(job.log_dropped, self.stream)
 
     async def _store[T](self, write: Callable[[], T], size: Callable[[], int]) -> T:
         """Like `persist`, for output. On a full disk it gets only its allowance of the reserve."""

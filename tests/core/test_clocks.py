@@ -95,6 +95,16 @@ async def test_messages_keep_their_order_when_the_clock_goes_back(state, clock):
         assert [(await host.client.next_message("s"))["text"] for _ in range(2)] == ["first", "second"]
 
 
+async def test_a_wake_that_was_due_stays_due_when_the_clock_goes_back(state, clock):
+    async with open_host(state, clock=clock) as host:
+        await host.client.new_session("s")
+        await host.client.wake("s", "due", delay="1m")
+        clock.advance(host, 2 * MINUTE)
+        clock.jump(host, -HOUR)
+        await host.client.wake("s", "later", delay="30m")
+        assert (await host.client.next_message("s", timeout="0s"))["text"] == "due"
+
+
 @pytest.mark.parametrize("jump", [-HOUR, 8 * HOUR])
 async def test_the_brake_holds_for_an_hour_of_awake_time(state, clock, jump):
     async with open_host(state, clock=clock, runners={"r": lambda request: "ok"}) as host:

@@ -88,6 +88,19 @@ def test_a_command_starts_although_its_daemon_has_just_died(one_box):
     assert found.status == 0 and (one_box.cwd / "ran").exists()
 
 
+def test_output_that_a_reboot_took_unread_is_reported(one_box, s):
+    monitor = one_box.client.start_monitor(s, f"{WAIT}; echo FAILED; exit 3", on_line="FAILED")
+    (wrapper,) = helpers(one_box, tree.WRAPPER_NAME)
+    one_box.kill_daemon()
+    (one_box.cwd / "go").touch()
+    until(lambda: next(one_box.state.glob("jobs/*/status")).read_text().endswith("\n3\n"))
+    wrapper.kill()
+    until(lambda: not alive(wrapper.pid))
+    assert "exited with code 3, and its last output may be missing" in follow_up(one_box)
+    assert {event["monitorId"] for event in one_box.events(s, "log.dropped")} == {monitor["id"]}
+    assert [notice["kind"] for notice in one_box.client.notices()] == ["log.dropped"]
+
+
 def test_a_stopped_spawner_still_starts_commands(one_box, s):
     one_box.client.start_monitor(s, "sleep 300")
     helpers(one_box, "monitord-spawner")[0].suspend()
