@@ -185,7 +185,12 @@ class Audit:
             r"^\| (\d+ hit)$", "".join(it.partition("\nThe command ")[0] for it in prompts), re.M
         )
         require(told == hits, LOST, "matches", end, told)
-        require(sum("\nThe command " in text for text in prompts) == 1, SILENT, end, prompts)
+        require(
+            len(re.findall("^The command (?!has been silent)", "".join(prompts), re.M)) == 1,
+            SILENT,
+            end,
+            prompts,
+        )
         too_soon = not self.costs.time_passed and any("printed nothing" in text for text in prompts)
         require(not too_soon, "a silence was reported too soon", end)
 
