@@ -95,7 +95,7 @@ def test_it_inherits_no_descriptor_or_ignored_signal(box):
 
 
 def spawner_of(box):
-    (spawner,) = psutil.Process(box.client.status()["pid"]).children()
+    (spawner,) = set(psutil.Process(box.client.status()["pid"]).children()) - set(box.keepers())
     return spawner
 
 
@@ -110,17 +110,24 @@ def test_a_killed_spawner_takes_no_command_with_it_and_is_replaced(box, s):
     until(lambda: only_the_daemon_runs(box))
 
 
-@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL])
-def test_a_turn_still_on_its_way_to_the_spawner_at_a_crash_runs_once(box, s, fate):
-    box.client.start_monitor(s, "sleep 300")
+LEAVES_IT_STOPPED = """
+from monitord.process.helper import Helper
+Helper.wake = lambda self: self._process.poll() is None
+"""
+
+
+def test_a_turn_still_on_its_way_to_the_spawner_at_a_crash_runs_once(box):
+    (box.root / "site").mkdir()
+    (box.root / "site/sitecustomize.py").write_text(LEAVES_IT_STOPPED)
+    box.cli("sessions", "new", "--id", "s", env={"PYTHONPATH": str(box.root / "site")})
+    box.client.start_monitor("s", "sleep 300")
     (spawner := spawner_of(box)).suspend()
     box.client.new_session("t", exec="echo ran >> runs")
     box.client.send("t", "go")
     until(lambda: len(os.listdir(box.state / "jobs")) == 2)
     box.client.status()  # The loop has come round, so the request has been sent.
-    box.kill_daemon()
-    assert box.client.show_session("t")["state"] == "running"
-    spawner.send_signal(fate)
+    assert not (box.cwd / "runs").exists()
+    box.kill_daemon()  # The kernel then ends the stopped spawner, and the request with it.
     box.client.wait_session("t", timeout="60s")
     assert (box.events("t", "turn.ended")[-1]["status"], (box.cwd / "runs").read_text()) == ("done", "ran\n")
     until(lambda: not alive(spawner.pid))
