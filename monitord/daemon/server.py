@@ -51,7 +51,10 @@ def _check_integers(line: bytearray) -> None:
 
     def check(digits: str) -> None:
         if len(digits) > 20 or not -(1 << 63) <= int(digits) < 1 << 64:
-            raise Invalid(f"The integer {clip(digits, 60)} does not fit in 64 bits.", "Send it as a string.")
+            raise Invalid(
+                f"The integer {clip(digits, 60)} does not fit in 64 bits.",
+                "Give a smaller one, or in a payload send it as a string.",
+            )
 
     if _MANY_DIGITS.search(line):
         json.loads(line, parse_int=check)

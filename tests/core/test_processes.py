@@ -116,11 +116,17 @@ Helper.wake = lambda self: self._process.poll() is None
 """
 
 
-def test_a_turn_still_on_its_way_to_the_spawner_at_a_crash_runs_once(box):
+@pytest.fixture
+def s_with_a_slow_spawner(box):
+    """Its daemon does not continue a spawner that the test stops."""
     (box.root / "site").mkdir()
     (box.root / "site/sitecustomize.py").write_text(LEAVES_IT_STOPPED)
     box.cli("sessions", "new", "--id", "s", env={"PYTHONPATH": str(box.root / "site")})
     box.client.start_monitor("s", "sleep 300")
+    return "s"
+
+
+def test_a_turn_still_on_its_way_to_the_spawner_at_a_crash_runs_once(box, s_with_a_slow_spawner):
     (spawner := spawner_of(box)).suspend()
     box.client.new_session("t", exec="echo ran >> runs")
     box.client.send("t", "go")
@@ -242,7 +248,7 @@ def test_only_restart_runs_a_command_again_after_a_reboot(box, s):
         ({"timeout_ms": 3_600_001}, "--persistent"),
         ({"timeout": "2h"}, "--persistent"),
         ({"timeout_ms": 0}, "more than zero"),
-        ({"timeout_ms": 10**30}, "imeout"),
+        ({"timeout_ms": 10**18}, "imeout"),
         ({"timeout": "1m", "persistent": True}, "only one"),
         ({"restart": True}, "--persistent"),
         ({"once": True}, "--on-line"),
@@ -264,8 +270,8 @@ def test_a_stop_in_the_commands_first_instant_leaves_nothing(box, s):
     until(lambda: only_the_daemon_runs(box))
 
 
-def test_a_restart_on_its_way_to_the_spawner_is_not_lost_with_the_daemon(box, s):
-    box.client.start_monitor(s, "sleep 300")
+def test_a_restart_on_its_way_to_the_spawner_is_not_lost_with_the_daemon(box, s_with_a_slow_spawner):
+    s = s_with_a_slow_spawner
     command = "echo run; [ -e go ] && exec sleep 300; until [ -e go ]; do sleep 0.02; done"
     monitor = box.client.start_monitor(s, command, persistent=True, restart=True)
     until(lambda: box.lines(s))
