@@ -13,7 +13,7 @@ import anyio
 import psutil
 
 import monitord
-from monitord.client.starter import is_locked, mark_stopped
+from monitord.client.starter import StopMark, is_locked, mark_stop
 from monitord.paths import Paths
 from monitord.process.tree import KEEPER_NAME
 from monitord.storage.reader import LogReader, parse
@@ -156,7 +156,7 @@ class Box:
     def kill_daemon(self):
         """SIGKILL the daemon, and have none run until the next call. `crash` lets it come back by itself."""
         pid = self.client.status()["pid"]
-        mark_stopped(Paths(self.state), True)
+        mark_stop(Paths(self.state), StopMark.STOPPED)
         os.kill(pid, signal.SIGKILL)
         until(lambda: not alive(pid) and not is_locked(Paths(self.state).daemon_lock))
 

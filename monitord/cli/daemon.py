@@ -52,7 +52,7 @@ def _restart(context: Context) -> None:
 
 
 def _stop(context: Context) -> None:
-    from monitord.client.starter import daemon_runs, mark_stopped
+    from monitord.client.starter import StopMark, daemon_runs, mark_stop
 
     # Commands and the keeper may be running with no daemon, and only a daemon can end them and record that.
     paths, jobs = context.paths, context.paths.join("jobs")
@@ -60,7 +60,7 @@ def _stop(context: Context) -> None:
     try:
         result = _ask(context, "daemon.stop", start=bool(context.args.kill and left))
     except NotRunning:
-        mark_stopped(paths, True)  # Or the keeper would bring back one that has just been killed.
+        mark_stop(paths, StopMark.FOUND_NONE)  # Or one that has just been killed would be brought back.
         if not daemon_runs(paths):
             context.show({"stopped": False})
             return

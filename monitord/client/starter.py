@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from enum import IntEnum
 
 from monitord.client.connection import Connection, try_connect
 from monitord.client.wire import is_newer
@@ -53,10 +54,17 @@ def daemon_runs(paths: Paths) -> bool:
     return is_locked(paths.daemon_lock) or is_locked(paths.home)
 
 
-def mark_stopped(paths: Paths, stopped: bool) -> None:
-    """Record whether a person wants no daemon. The mark is the lock file's size, which a full disk allows."""
+class StopMark(IntEnum):
+    """Whether a person wants no daemon. The value is the lock file's size, which a full disk allows."""
+
+    NONE = 0
+    STOPPED = 1
+    FOUND_NONE = 2  # `daemon stop` came when none ran, as just after a crash.
+
+
+def mark_stop(paths: Paths, mark: StopMark) -> None:
     with suppress(OSError), open(paths.daemon_lock, "ab", opener=private) as lock:
-        lock.truncate(int(stopped))
+        lock.truncate(mark)
 
 
 def stopped_at(paths: Paths) -> int | None:

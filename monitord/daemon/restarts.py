@@ -12,14 +12,17 @@ The rules:
 
 import os
 import sys
+import time
 from contextlib import suppress
 
-from monitord.client.starter import STARTED_BY, is_locked, stopped_at
+from monitord.client.starter import STARTED_BY, StopMark, is_locked, stopped_at
 from monitord.daemon.modules import configured_modules
 from monitord.errors import Invalid
 from monitord.paths import Paths, replace_file
 from monitord.process.keeper import Keeper
 from monitord.storage.config import ConfigFile
+
+_RESTART_WITHIN = 10.0  # A service manager waits 2 s.
 
 
 def ask_for_restart(keeper: Keeper, paths: Paths, backend: str) -> None:
@@ -33,6 +36,18 @@ def why_not_restart(paths: Paths) -> int | None:
     if stopped_at(paths) or not os.path.exists(paths.ledger):
         return 0
     return os.EX_TEMPFAIL if is_locked(paths.start_lock) else None
+
+
+def lapsed_stop(paths: Paths) -> int | None:
+    """For a service that is starting: the time of a `daemon stop` that it need not heed, as it came before this login.
+
+    One that found no daemon a moment ago fell between a crash and this very restart, and holds.
+    """
+    with suppress(FileNotFoundError):
+        lock = os.stat(paths.daemon_lock)
+        if lock.st_size == StopMark.FOUND_NONE and abs(time.time() - lock.st_mtime) < _RESTART_WITHIN:
+            return None
+    return stopped_at(paths)
 
 
 def _last_good(paths: Paths) -> str:

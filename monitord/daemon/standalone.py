@@ -16,7 +16,7 @@ import anyio
 
 from monitord import limits, version
 from monitord.client.connection import Connection
-from monitord.client.starter import STARTED_BY, is_locked, mark_stopped, stopped_at
+from monitord.client.starter import STARTED_BY, StopMark, is_locked, mark_stop, stopped_at
 from monitord.client.wire import decode_env
 from monitord.clock import Clock
 from monitord.daemon import restarts
@@ -111,7 +111,7 @@ def _open_core(paths: Paths, role: Role, inherited: Json) -> Core:
 async def _serve(paths: Paths, lock: FolderLock, role: Role, inherited: Json) -> bool:
     """Returns whether a command stopped or replaced the daemon, rather than a signal."""
     if role.started_by != "keeper":
-        mark_stopped(paths, False)
+        mark_stop(paths, StopMark.NONE)
     core = _open_core(paths, role, inherited)
     async with running(core, lock, None) as host:
         core.spawn(_leave_on_signal, host)
@@ -121,7 +121,7 @@ async def _serve(paths: Paths, lock: FolderLock, role: Role, inherited: Json) ->
         await (control := host.control).leaving.wait()
         replaced = isinstance(control.reason, Restarting)
         if control.was_stopped:
-            mark_stopped(paths, True)
+            mark_stop(paths, StopMark.STOPPED)
         damaged = isinstance(control.reason, Refused)
         if control.was_stopped or damaged or not (role.started_by or replaced):
             core.keeper.restart_with((), {})
@@ -154,7 +154,7 @@ def run(
     if own := inherited.get("own"):  # Such as a token that the service's unit gave the last daemon.
         os.environ.update(decode_env(own["env"], own["rawEnv"]) | dict(os.environ))
     role = Role(backend or inherited.get("backend") or "asyncio", started_by, standby, startup_notices)
-    earlier_stop = stopped_at(paths)
+    earlier_stop = restarts.lapsed_stop(paths)
     while True:
         with FolderLock(paths, wait=standby or replace) as lock:
             if started_by == "keeper" and stopped_at(

@@ -91,6 +91,16 @@ def test_it_stands_by_through_restart_and_stop_for_the_next_crash(box, manager, 
     served(box, manager)
 
 
+def test_a_stop_just_after_a_crash_holds(box, manager, service):
+    service("install", False)
+    served(box, manager)
+    box.crash()
+    box.cli("daemon", "stop")
+    until(lambda: manager.ctl("is-active", "monitord") == "active")
+    time.sleep(3)  # Longer than the service would take to undo it.
+    assert daemon_pid(box) is None
+
+
 def test_changing_or_removing_the_service_keeps_what_waits(box, manager, service):
     service("install", False)
     served(box, manager)
