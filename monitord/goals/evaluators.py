@@ -102,10 +102,12 @@ def _command(core: Core, goal: Goal, cwd: str, stdin: bytes = b"") -> Command:
 async def _run(
     core: Core, goal: Goal, command: Command | Callable[[], Command], *, tail: int = _ANSWER
 ) -> Ending:
-    while (ending := await core.jobs.run(goal.id, command, timeout=verdicts.TIMEOUT, tail=tail)).unseen:
-        core.jobs.finish(goal.id)  # A reboot took it, which says nothing against the evaluator.
+    while True:
+        ending = await core.jobs.run(goal.id, command, timeout=verdicts.TIMEOUT, tail=tail)
+        if not (ending.unseen or ending.output_cut):
+            return ending
+        core.jobs.finish(goal.id)  # A reboot took it or its answer, which says nothing against the evaluator.
         await _await_release(core, goal)
-    return ending
 
 
 async def _call(core: Core, name: str, evidence: Json) -> Verdict | Broken:

@@ -63,17 +63,17 @@ class Spool:
         fcntl.ioctl(self.fd, termios.FIONREAD, count)
         return count[0] + len(self._unsaved)
 
-    def read(self, offset: int) -> bytes:
-        """The stream from `offset`: what the spool holds there, or else what the FIFO holds now."""
+    def read(self, offset: int) -> bytes | None:
+        """The stream from `offset`: what the spool holds there, or else what the FIFO holds now.
+
+        None if the segment for that offset has gone.
+        """
         number, within = divmod(offset, SEGMENT)
-        path = f"{self._prefix}.{number}"
+        is_new = offset == self.end and not within
         try:
-            fd = private(path, os.O_RDWR | os.O_CREAT)
-        except (
-            FileNotFoundError
-        ):  # Someone has deleted the job's folder. What the command has printed is still logged.
-            os.makedirs(os.path.dirname(path), 0o700)
-            fd = private(path, os.O_RDWR | os.O_CREAT)
+            fd = private(f"{self._prefix}.{number}", os.O_RDWR | os.O_CREAT * is_new)
+        except FileNotFoundError:
+            return None
         try:
             if offset == self.end:
                 self._pull(fd, within, min(READ_SIZE, SEGMENT - within))

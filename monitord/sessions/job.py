@@ -203,9 +203,14 @@ class Job:
         """Look after the command, in case someone has stopped its wrapper or deleted its folder."""
         if child := self.child:
             child.nudge()
-            if not self.progress.reason and not os.path.exists(f"{self.folder}/status"):
-                self._note(reason="lost", cause=_DELETED)
-                self.interrupt()
+            if not os.path.exists(f"{self.folder}/status"):
+                self.files_deleted()
+
+    def files_deleted(self) -> None:
+        """End the command, as its result can no longer be known."""
+        if not self.progress.reason:
+            self._note(reason="lost", cause=_DELETED)
+            self.interrupt()
 
     def postpone(self, seconds: float) -> None:
         """Move its deadline."""
@@ -356,7 +361,7 @@ class Job:
             elif (
                 child.status != 0 and not child.is_whole()
             ):  # The shell may have failed for want of those files.
-                self._note(reason="lost", cause=_DELETED)
+                self.files_deleted()
             elif child.status is not None:
                 await self._await_late_output(child)
             elif child.wrapper and not child.found_ended:

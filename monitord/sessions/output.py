@@ -17,6 +17,7 @@ import orjson
 from msgspec.structs import replace
 
 from monitord.process.lines import Block, Splitter
+from monitord.process.platform import boot_id
 from monitord.process.spool import READ_SIZE, SEGMENT, Spool
 from monitord.sessions.allowance import Allowance, NoRoom
 from monitord.sessions.model import Json
@@ -73,6 +74,10 @@ class _Write(NamedTuple):
     size: int
 
 
+class _Deleted(Exception):
+    """Someone has deleted output that was yet to be read."""
+
+
 class Output:
     __slots__ = (
         "_act",
@@ -111,6 +116,15 @@ class Output:
             await self._pump(reader, on_output)
         except NoRoom:
             await self._drop_the_rest()
+        except _Deleted:  # To read on would join what is before the gap to what is after it.
+            self.job.files_deleted()
+            await self._confirm()
+            await self._drop_the_rest()
+
+    def _missing(self) -> None:
+        """The spool lacks what it once held. Only after a power cut is that to be expected, and passed over."""
+        if self.job.plan.boot == boot_id():
+            raise _Deleted
 
     async def _drop_the_rest(self) -> None:
         job = self.job
@@ -132,10 +146,15 @@ class Output:
 
     async def _pump(self, reader: Reader, on_output: Callable[[], object] | None) -> None:
         core, spool = self.job.core, self._spool
-        # After a power cut the spool may be shorter than the mark.
+        if spool.end < self._mark.offset:
+            self._missing()
         splitter = Splitter(min(self._mark.offset, spool.end), self._mark.after_cr, self.job.plan.max_line)
+        caught_up = False
         while self._limit is None or splitter.offset < self._limit:
             if splitter.offset == spool.end:
+                if not caught_up and self._log_is_ahead():
+                    self._missing()
+                caught_up = True
                 if not spool.waiting() and not await self._wait_for_more():
                     continue
                 if on_output and spool.waiting():
@@ -144,6 +163,15 @@ class Output:
         for block in splitter.finish():
             await reader(self, block)
         await self._settle()
+
+    def _log_is_ahead(self) -> bool:
+        """Whether the log has more of the stream than the whole spool accounts for."""
+        job = self.job
+        if not (job.plan.session_id and job.plan.source and job.child) or job.finished:
+            return False
+        if not job.child.running and self._spool.end > self._mark.offset:
+            return False  # An earlier daemon may have logged the unfinished last line.
+        return job.core.logs.tally(job.plan.session_id, job.plan.source)[self.stream] > self._mark.records
 
     async def _wait_for_more(self) -> bool:
         spool = self._spool
@@ -161,6 +189,9 @@ class Output:
         data = await self._store(
             partial(spool.read, splitter.offset), lambda: min(spool.waiting(), READ_SIZE)
         )
+        if data is None:
+            self._missing()
+            data = b""
         if not data:  # Unless the FIFO has ended, a power cut has left a hole in the spool.
             splitter.offset = min(spool.end, (splitter.offset // SEGMENT + 1) * SEGMENT)
         yielded = False

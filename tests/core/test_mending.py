@@ -57,6 +57,20 @@ def test_deleting_the_jobs_ends_them_and_tells_whoever_waits(one_box, daemon, co
     until(lambda: [process.pid for process in box.processes()] == [box.client.status()["pid"]])
 
 
+@pytest.mark.parametrize("daemon", ["runs", "is down"])
+def test_a_deleted_spool_leaves_no_silent_gap(one_box, daemon):
+    box = one_box
+    box.client.new_session("s")
+    monitor = box.client.start_monitor("s", f"seq 5; {WAIT}; seq 6 20; sleep 300", on_exit=True)
+    until(lambda: len(box.lines("s")) == 5)
+    if daemon == "is down":
+        box.kill_daemon()
+    next(box.state.glob("jobs/*/stdout.0")).unlink()
+    (box.cwd / "go").touch()
+    assert "were deleted" in box.client.next_message("s", timeout="60s")["text"]
+    assert box.lines("s") == list("12345") and box.events("s", "log.dropped")[0]["monitorId"] == monitor["id"]
+
+
 def refuse(number):
     def call(*args, **kwargs):
         raise OSError(number, os.strerror(number))

@@ -29,6 +29,7 @@ class Audit:
         self.runs = defaultdict(list, {path.stem: _read(path) for path in work.folder.glob("*.runs")})
         others = _read(work.folder / "conditions") + _read(work.rig.notifier_runs)
         begun = {run[0] for runs in (*self.runs.values(), others) for run in runs}
+        begun |= {job for path in work.folder.glob("*.journal") for _, _, job in _read(path)}
         self.excuses = Excuses(self.costs.harmed, begun)
 
     def find(self, type, **wanted):

@@ -57,7 +57,7 @@ class Work:
         for session in self.sessions:
             journal = self._path(f"{session}.journal")
             turn = (
-                f'm=$MONITORD_MESSAGE_ID; {self._begin("turns")}; echo "start $m $MONITORD_JOB" >> {journal}\n'
+                f'm=$MONITORD_MESSAGE_ID; echo "start $m $MONITORD_JOB" >> {journal}; {self._begin("turns")}\n'
                 f'cat > {self._path("")}/$m; sleep 0.$((RANDOM % 8 ? 0 : 2))$((RANDOM % 6)); echo "$m"\n'
                 f'echo "end $m $MONITORD_JOB" >> {journal}'
             )
