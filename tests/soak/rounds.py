@@ -25,14 +25,18 @@ def _groups(chance, left_out):
         yield group
 
 
+def _sockets(descriptors):
+    return sum(name.startswith("socket:") for name in descriptors)
+
+
 def soak(rig, total, seed, say):
     """Raises `Broken` at the first promise that is not kept. Returns the counts of what was done."""
     chance, counts, history, last_notice, done = random.Random(seed), Counter(), [], 0, 0
     rig.start()
     rig.await_keeper()
-    with_one_client = rig.descriptors()
+    with_one_client = _sockets(rig.descriptors())
     rig.client.close()
-    descriptors = until(lambda: len(held := rig.descriptors()) < len(with_one_client) and held)
+    descriptors = until(lambda: _sockets(held := rig.descriptors()) < with_one_client and held)
     for number in itertools.count(1):
         rig.note("round", number)
         left_out = [faults.time_passes] * bool(number % TIMEOUTS_EVERY)
