@@ -62,21 +62,25 @@ class Environments:
         for owner in owners:
             self.hold(owner, env)
 
-    def hold(self, owner: str, env: Mapping[str, str]) -> None:
-        keeper, clean = self._core.keeper, without_identity(env)
-        packed = pack(clean)
+    def _give_to_keeper(self, owner: str, env: Mapping[str, str]) -> str:
+        """Returns the environment's key."""
+        keeper, packed = self._core.keeper, pack(env)
         key = _ENV + hashlib.blake2b(packed, digest_size=16).hexdigest()
+        # A program that embeds the daemon brings its own variables again, and so needs no keeper for them.
+        if self._core.embedded and all(os.environ.get(name) == env[name] for name in self._unstored(env)):
+            keeper.put(_OWNER + owner, None)
+        else:
+            keeper.put(key, packed)
+            keeper.put(_OWNER + owner, key.encode())
+        return key
+
+    def hold(self, owner: str, env: Mapping[str, str]) -> None:
+        key = self._give_to_keeper(owner, clean := without_identity(env))
         if key not in self._shared:
             self._shared[key] = _Shared(clean)
             self._shared[key].key = key
         earlier, self.held[owner] = self.held.get(owner), self._shared[key]
         self._owners[key] += 1
-        # A program that embeds the daemon brings its own variables again, and so needs no keeper for them.
-        if self._core.embedded and all(os.environ.get(name) == clean[name] for name in self._unstored(clean)):
-            keeper.put(_OWNER + owner, None)
-        else:
-            keeper.put(key, packed)
-            keeper.put(_OWNER + owner, key.encode())
         self._let_go(earlier)
 
     def _let_go(self, env: _Shared | None) -> None:
@@ -108,6 +112,8 @@ class Environments:
 
     def _save(self, owner: str, session_id: str | None, env: Mapping[str, str], unstored: set[str]) -> None:
         ledger, row = self._core.ledger, (self._stored(env), sorted(unstored))
+        # Before the commit, so that no crash leaves work in the ledger whose environment nobody has.
+        self._give_to_keeper(owner, without_identity(env))
         if row != self._row(owner):
             with ledger.transaction():
                 ledger.execute(

@@ -65,6 +65,23 @@ def test_an_environment_outlasts_the_daemon_and_stays_off_the_disk(box, how):
     until(lambda: len(box.keepers()) == 1)
 
 
+DIES_AT_THE_COMMIT = """
+import os
+from monitord.sessions.environments import Environments
+Environments.hold = lambda *_: os._exit(1)
+"""
+
+
+def test_an_environment_is_kept_by_the_time_that_its_session_is_stored(box):
+    (box.root / "site").mkdir()
+    (site := box.root / "site/sitecustomize.py").write_text(DIES_AT_THE_COMMIT)
+    box.cli("daemon", "start", env={"PYTHONPATH": str(site.parent)})
+    site.unlink()
+    box.cli("sessions", "new", "--id", "s", "--exec", DEPLOY, env={"TARGET": "staging"}, status=3)
+    box.client.send("s", "deploy")
+    assert box.turns("s", 1)[0]["reply"] == "staging"
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_daemon_comes_back_by_itself_and_wakes_whoever_waits(box, number):
     box.cli("sessions", "new", "--id", "s", "--exec", DEPLOY, env={"TARGET": "staging"})
