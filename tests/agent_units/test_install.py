@@ -132,6 +132,7 @@ async def test_each_allowed_tool_exists_runs_nothing_and_takes_no_command_path_o
     """A new argument of one of these must be added here, by someone who has asked what an agent can do with it."""
     reviewed = {
         *("message", "in_seconds", "at", "limit", "id", "all", "timeout", "tail", "monitor", "type", "grep"),
+        "key",  # It only keeps a repeated call from making a second wake.
         *("since", "name", "cron", "timezone", "every", "missed", "overlap", "paused", "after", "count"),
     }
     async with monitord.open_host(state, modules={"scheduler": monitord.ModuleConfig()}) as host:
