@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from monitord.process.platform import LINUX
 from tests.harness import BIN, Box, alive, until
 
 RAW_CLIENT = """
@@ -115,7 +116,12 @@ def test_the_same_commands_are_the_operators_outside_a_job_of_this_state_folder(
         other.watch("outer", f"export MONITORD_HOME={box.state}; {'; '.join(commands.values())}")
     finally:
         other.close()
-    assert senders(box, len(commands)) == dict.fromkeys(commands, ("user", None))
+    expected = dict.fromkeys(commands, ("user", None))
+    if (
+        not LINUX
+    ):  # With no subreaper, only its variables tell of an orphan, and they name a job and this folder.
+        expected["detached"] = ("send", None)
+    assert senders(box, len(commands)) == expected
 
 
 def test_a_failing_triage_that_notify_feeds_is_braked(one_box):
