@@ -114,7 +114,7 @@ def test_a_token_survives_a_restart_in_memory_only(box):
     assert box.json("daemon", "restart")["pid"] != old
     assert reply() == "10,,C"
     box.reboot()
-    (box.state / "env").write_bytes(b'\xef\xbb\xbf# mine\r\nexport EXTRA="a b"\r\n')
+    (box.state / "env").write_bytes(b'\xef\xbb\xbf# mine\r\nexport EXTRA="a b"\r\nTOKEN=\r\n')
     assert reply() == "0,a b,C"
     box.cli("sessions", "show", "self", env={"TOKEN": "secret-second", "MONITORD_SESSION_ID": "s"})
     assert reply() == "13,,C.UTF-8"
