@@ -1,6 +1,7 @@
 """A wake has the rights, the effort and the provider that the person last gave the session."""
 
 import json
+import time
 
 import pytest
 
@@ -95,11 +96,17 @@ def test_codex_is_followed_into_the_file_that_an_edited_message_starts(rig):
     rig.ended(2)
 
     def edit():
+        """Each Esc changes what the next one does, so the screen gets time to answer it."""
         terminal.keys("Escape")
-        return "to edit" in terminal.screen()
+        deadline = time.monotonic() + 5
+        while "to edit" not in (screen := terminal.screen()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return "to edit" in screen and screen
 
-    until(edit, terminal.screen)
+    primed = until(edit, terminal.screen)
     terminal.keys("Escape")
+    until(lambda: terminal.screen() != primed, terminal.screen)
+    time.sleep(0.5)  # An Enter that follows Esc at once is read as Alt+Enter.
     terminal.keys("Enter")
     until(lambda: len(rollouts(rig)) == 2 and "second answer" not in terminal.screen(), terminal.screen)
     terminal.submit(", edited")
