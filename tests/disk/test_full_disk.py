@@ -153,8 +153,8 @@ def test_new_messages_are_refused_before_they_take_the_room_to_stop_and_tell(mak
     assert box.client.stop_monitor(monitor)["state"] == "stopped"
     box.kill_daemon()
     assert [it["id"] for it in box.client.list_queue("s")] == kept
-    box.client.close_session("s")
-    assert box.client.prune() == ["s"]
+    box.client.close_session("failing")  # To close `s` would rewrite its whole queue, which may not fit now.
+    assert box.client.prune() == ["failing"]
     box.cli("daemon", "stop")
 
 
